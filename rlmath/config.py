@@ -1,0 +1,146 @@
+"""The recipe schema. `docs/recipes.md` describes each key."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+DEFAULT_INSTRUCTION = "Reason step by step, and put your final answer in \\boxed{}."
+
+OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+Fraction = Annotated[float, Field(gt=0, le=1)]
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+def _shorthand_for(key: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class LoraSpec(Section):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat = 32
+    targets: Annotated[list[str], OneOrMany, Field(min_length=1)] = ["q_proj", "k_proj", "v_proj", "o_proj"]
+
+
+class ModelSpec(Section):
+    path: str | None = None
+    revision: str | None = None
+    random_weights: bool = False
+    config: dict[str, Any] | None = None
+    tokenizer: str | None = None
+    dtype: Precision = "auto"
+    lora: LoraSpec | None = None
+
+    @model_validator(mode="after")
+    def _names_a_model(self) -> Self:
+        if self.path is None and self.config is None:
+            raise ValueError("set model.path to load a model, or model.config to build one")
+        return self
+
+
+class DataSpec(Section):
+    train: Annotated[list[str], OneOrMany, Field(min_length=1)]
+    instruction: str = DEFAULT_INSTRUCTION
+    max_prompt_tokens: PositiveInt = 1024
+    drop_long_prompts: bool = False
+
+
+class WarmStartSpec(Section):
+    data: Annotated[list[str], OneOrMany, Field(min_length=1)]
+    steps: PositiveInt
+    batch_size: PositiveInt = 32
+    learning_rate: PositiveFloat = 1e-4
+    max_tokens: PositiveInt = 2048
+    stop_at_probability: Fraction | None = None
+
+
+class RolloutSpec(Section):
+    prompts: PositiveInt = 32
+    samples: Annotated[int, Field(ge=2)] = 8
+    max_new_tokens: PositiveInt = 1024
+    temperature: PositiveFloat = 1.0
+    top_k: PositiveInt | None = None
+    top_p: Fraction = 1.0
+    max_batch: PositiveInt = 512
+
+
+class AlgorithmSpec(Section):
+    name: Literal["grpo"] = "grpo"
+    clip_low: Fraction = 0.2
+    clip_high: PositiveFloat = 0.2
+    importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
+    kl_coef: NonNegativeFloat = 0.0
+    average: Literal["sequence", "token"] = "sequence"
+    epochs: PositiveInt = 1
+    minibatches: PositiveInt = 1
+
+
+class OptimizerSpec(Section):
+    learning_rate: PositiveFloat = 1e-6
+    schedule: Literal["constant", "linear"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat = 1.0
+
+
+class LearnerSpec(Section):
+    micro_batch_tokens: PositiveInt = 8192
+    activation_checkpointing: bool = False
+
+
+class RewardSpec(Section):
+    function: str
+    weight: float = 1.0
+    name: str | None = None
+    options: dict[str, Any] | None = None
+
+
+class BenchmarkSpec(Section):
+    source: str
+    samples: PositiveInt | None = None
+
+
+class EvalSpec(Section):
+    benchmarks: Annotated[list[Annotated[BenchmarkSpec, _shorthand_for("source")]], OneOrMany] = []
+    every: PositiveInt = 50
+    samples: PositiveInt = 1
+    limit: PositiveInt | None = None
+    max_new_tokens: PositiveInt | None = None
+    temperature: NonNegativeFloat = 1.0
+
+
+class CheckpointSpec(Section):
+    every: PositiveInt = 50
+    keep: PositiveInt = 2
+
+
+class Recipe(Section):
+    out: Annotated[Path, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    steps: NonNegativeInt
+    model: ModelSpec
+    data: DataSpec
+    warm_start: WarmStartSpec | None = None
+    rollout: RolloutSpec = RolloutSpec()
+    algorithm: AlgorithmSpec = AlgorithmSpec()
+    optimizer: OptimizerSpec = OptimizerSpec()
+    learner: LearnerSpec = LearnerSpec()
+    rewards: Annotated[
+        list[Annotated[RewardSpec, _shorthand_for("function")]], OneOrMany, Field(min_length=1)
+    ] = [RewardSpec(function="rlmath.rewards.accuracy:accuracy")]
+    eval: EvalSpec = EvalSpec()
+    checkpoint: CheckpointSpec = CheckpointSpec()
