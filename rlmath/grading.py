@@ -1,0 +1,76 @@
+"""`rlmath grade`: checks a file of responses against their golds."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rlmath.errors import UserError, did_you_mean
+from rlmath.verify import Reason, verify
+
+EXPLANATIONS = {
+    Reason.WRONG: "not equal to the gold",
+    Reason.NO_ANSWER: "no box or statement of an answer (--lenient accepts looser forms)",
+    Reason.HEDGE: "offers several different answers",
+    Reason.RESTATED: "repeats the question's own expression",
+    Reason.UNEVALUATED: "leaves the calculation undone",
+    Reason.UNREADABLE_ANSWER: "the answer could not be parsed",
+    Reason.UNREADABLE_GOLD: "the gold could not be parsed",
+    Reason.TOO_LARGE: "over a limit on length, nesting or size",
+    Reason.TIMEOUT: "the check ran out of time",
+}
+EXAMPLE_LINES = 3
+
+
+def grade_file(path: Path, lenient: bool = False) -> str:
+    """Accuracy and the reasons for rejection, for JSON lines of `gold`, `response` and perhaps `question`."""
+    # Read to the end first, so that a bad last line does not waste the grading of the rest.
+    rows = dict(_read_rows(path))
+    if not rows:
+        raise UserError(f"{path} has no rows to grade.")
+    reasons = {
+        line: verify(
+            response=row["response"], gold=row["gold"], question=row.get("question"), lenient=lenient
+        ).reason
+        for line, row in rows.items()
+    }
+    counts = Counter(reasons.values())
+    correct = counts.pop(Reason.CORRECT, 0)
+    report = [f"Accuracy: {correct / len(rows):.1%} ({correct} of {len(rows)})"]
+    if counts:
+        report.append("Rejected:")
+    for reason, count in counts.most_common():
+        lines = [str(line) for line in reasons if reasons[line] is reason][:EXAMPLE_LINES]
+        where = f"line{'s' * (count > 1)} {', '.join(lines)}{', ...' * (count > EXAMPLE_LINES)}"
+        report.append(f"{count:>7}  {reason:<17}  {EXPLANATIONS[reason]}; {where}")
+    return "\n".join(report)
+
+
+def _read_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    try:
+        lines = path.read_bytes().splitlines()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    for number, line in enumerate(lines, start=1):
+        if line.strip():
+            yield number, _parse_row(line, f"{path}, line {number}")
+
+
+def _parse_row(line: bytes, where: str) -> dict[str, Any]:
+    try:
+        row = json.loads(line.decode("utf-8-sig"))
+    except (ValueError, RecursionError):
+        row = None
+    if not isinstance(row, dict):
+        raise UserError(f'{where}: expected one JSON object a line, like {{"gold": "4", "response": "..."}}.')
+    for key in ("gold", "response"):
+        if key not in row:
+            raise UserError(f"{where}: there is no '{key}' among {list(row)}.{did_you_mean(key, row)}")
+    if not isinstance(row["gold"], str | int | float | None):
+        raise UserError(f"{where}: 'gold' must be a string or a number.")
+    if not isinstance(row["response"], str):
+        raise UserError(f"{where}: 'response' must be a string.")
+    if not isinstance(row.get("question"), str | None):
+        raise UserError(f"{where}: 'question' must be a string.")
+    return row
