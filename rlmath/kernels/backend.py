@@ -1,0 +1,67 @@
+"""Chooses between GPU kernels and plain torch, and says so when a GPU gets the slow path."""
+
+import functools
+import importlib.util
+import logging
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+try:
+    import triton
+    import triton.language as tl
+
+    HAS_TRITON = True
+except ImportError:
+    # Enough for the kernel files to import; their kernels are then never launched.
+    triton, tl = SimpleNamespace(jit=lambda *args, **kwargs: lambda kernel: kernel), None
+    HAS_TRITON = False
+
+FLA_CONFIGS = Path(__file__).with_name("fla_configs")
+
+logger = logging.getLogger(__name__)
+
+
+@functools.cache
+def announce_fallback(what: str, why: str) -> None:
+    logger.warning("%s runs in plain torch, which is much slower: %s.", what, why)
+
+
+def use_triton(device: torch.device) -> bool:
+    if device.type == "cuda" and not HAS_TRITON:
+        announce_fallback("Decoding", "Triton is not installed")
+    return device.type == "cuda" and HAS_TRITON
+
+
+def use_tensor_cores(what: str, operand: Tensor) -> bool:
+    """The libraries' training kernels round to bf16 or TF32 inside, so an fp32 run avoids them."""
+    if operand.is_cuda and operand.dtype != torch.bfloat16:
+        announce_fallback(what, "its GPU kernel needs model.dtype=bfloat16")
+    return operand.is_cuda and operand.dtype == torch.bfloat16
+
+
+def use_fla(operand: Tensor) -> bool:
+    return use_tensor_cores("KDA training", operand) and _fla_is_ready()
+
+
+@functools.cache
+def _fla_is_ready() -> bool:
+    if not HAS_TRITON or importlib.util.find_spec("fla") is None:
+        announce_fallback("KDA training", "it needs the packages fla-core and triton")
+        return False
+    if "FLA_CACHE_MODE" not in os.environ:
+        # Autotuning takes minutes on a cold cache. fla reads FLA_CACHE_MODE when it is imported, which
+        # Transformers may have done already, so the mode is set on the module.
+        from fla.ops.utils import cache
+
+        cache.FLA_CACHE_MODE = cache.FlaCacheMode.DEFAULT
+        os.environ.setdefault("FLA_CONFIG_DIR", str(FLA_CONFIGS))
+    return True
+
+
+def tile(size: int) -> int:
+    """The smallest tile that covers `size` and that `tl.dot` accepts."""
+    return max(16, 1 << (size - 1).bit_length())

@@ -1,0 +1,72 @@
+"""The KDA recurrence over packed sequences, with gradients.
+
+Per head, with q and k normalised: S <- (I - beta k k^T) Diag(decay) S + beta k v^T, and o = S^T q / sqrt(dim).
+States are stored transposed, as [value, key].
+"""
+
+import torch
+from torch import Tensor
+
+from rlmath.kernels.backend import use_fla
+from rlmath.kernels.packing import Packing
+
+CHUNK = 16
+# exp(-30) is lost in fp32 rounding anyway, and the floor keeps differences of running sums accurate.
+MIN_LOG_DECAY = -30.0
+
+
+def l2_normalize(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+
+
+def kda_chunked(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, packing: Packing, want_state: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Takes [tokens, heads, dim] (beta has no dim). Returns outputs, and each sequence's last state."""
+    log_decay = log_decay.clamp(min=MIN_LOG_DECAY)
+    if use_fla(q):
+        from fla.ops.kda import chunk_kda
+
+        output, state = chunk_kda(
+            *(x[None] for x in (q, k, v, log_decay, beta)),
+            use_qk_l2norm_in_kernel=True,
+            output_final_state=want_state,
+            state_v_first=True,
+            cu_seqlens=packing.offsets,
+            cu_seqlens_cpu=packing.cpu_offsets,
+        )
+        return output[0], state
+    with torch.autocast(q.device.type, enabled=False):
+        output, state = _kda_chunked_torch(q.float(), k.float(), v.float(), log_decay, beta.float(), packing)
+    return output.to(v.dtype), state if want_state else None
+
+
+def _kda_chunked_torch(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, packing: Packing
+) -> tuple[Tensor, Tensor]:
+    _, heads, dim = q.shape
+    inputs = (l2_normalize(q) * dim**-0.5, l2_normalize(k), v, log_decay, beta[..., None])
+    # Padding has beta = 0 and no decay, so it leaves the state as the last real token did.
+    chunks = zip(*(packing.pad(x).transpose(1, 2).split(CHUNK, dim=2) for x in inputs), strict=True)
+    state = q.new_zeros(packing.count, heads, dim, dim)
+    outputs = []
+    for chunk in chunks:
+        output, state = _advance(state, *chunk)
+        outputs.append(output)
+    return packing.unpad(torch.cat(outputs, dim=2).transpose(1, 2)), state
+
+
+def _advance(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
+    """One chunk of [sequences, heads, time, dim], whose corrections solve a triangular system."""
+    elapsed = log_decay.cumsum(2)
+    # Key j as token i sees it. Only j <= i is used, where the exponent is never positive.
+    seen_keys = (elapsed[..., :, None, :] - elapsed[..., None, :, :]).clamp(max=0).exp() * k[..., None, :, :]
+    key_overlap, query_overlap = (torch.stack([k, q], dim=-2) @ seen_keys.mT).unbind(-2)
+    decay = elapsed.exp()
+    corrections = torch.linalg.solve_triangular(
+        (beta * key_overlap).tril(-1), beta * (v - (k * decay) @ state.mT), upper=False, unitriangular=True
+    )
+    output = (q * decay) @ state.mT + query_overlap.tril() @ corrections
+    return output, state * decay[..., -1:, :] + corrections.mT @ seen_keys[..., -1, :, :]

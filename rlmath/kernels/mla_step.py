@@ -1,0 +1,127 @@
+"""One decoding step of MLA in absorbed form: all heads attend over one paged cache of latents.
+
+A cached token is its latent followed by the key part that heads share. The whole of it is the key, and the
+latent alone is the value.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from rlmath.kernels.backend import tile, tl, triton, use_triton
+
+BLOCK_TOKENS = 32
+# A small batch is split along the context until it has about this many programs to fill the GPU with.
+TARGET_PROGRAMS = 256
+MAX_SPLITS = 32
+
+
+def mla_step(q: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, rank: int, scale: float) -> Tensor:
+    """q: [rows, heads, width]; pages: [pages, tokens, width]; table: [rows, pages]. Gives [rows, heads, rank]."""
+    step = mla_step_triton if use_triton(q.device) else mla_step_torch
+    return step(q, pages, table, lengths, rank, scale)
+
+
+def mla_step_torch(
+    q: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, rank: int, scale: float
+) -> Tensor:
+    longest, page_size = int(lengths.max()), pages.shape[1]
+    positions = torch.arange(longest, device=q.device)
+    unwritten = positions >= lengths[:, None]
+    context = pages[table[:, positions // page_size], positions % page_size]
+    context = context.masked_fill(unwritten[..., None], 0)
+    scores = (q @ context.mT).float().masked_fill(unwritten[:, None], -torch.inf)
+    return (scores * scale).softmax(-1).to(q.dtype) @ context[..., :rank]
+
+
+def mla_step_triton(
+    q: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, rank: int, scale: float
+) -> Tensor:
+    rows, heads, width = q.shape
+    splits = min(MAX_SPLITS, max(1, TARGET_PROGRAMS // rows))
+    partial = q.new_empty(rows, splits, heads, rank, dtype=torch.float32)
+    log_mass = q.new_empty(rows, splits, heads, dtype=torch.float32)
+    block_heads = min(32, tile(heads))
+    _step_kernel[(rows, splits, triton.cdiv(heads, block_heads))](
+        q.contiguous(),
+        pages,
+        table,
+        lengths,
+        partial,
+        log_mass,
+        table.stride(0),
+        SCALE=scale,
+        HEADS=heads,
+        RANK=rank,
+        WIDTH=width,
+        PAGE=pages.shape[1],
+        BLOCK_H=block_heads,
+        BLOCK_RANK=tile(rank),
+        BLOCK_SHARED=tile(width - rank),
+        BLOCK_T=BLOCK_TOKENS,
+        num_warps=8 if rank > 256 else 4,
+        num_stages=2 if q.element_size() == 2 else 1,
+    )
+    return (partial * log_mass.softmax(1)[..., None]).sum(1).to(q.dtype)
+
+
+@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["table", "lengths"])
+def _step_kernel(
+    q: tl.tensor,
+    pages: tl.tensor,
+    table: tl.tensor,
+    lengths: tl.tensor,
+    partial: tl.tensor,
+    log_mass: tl.tensor,
+    table_stride: tl.tensor,
+    SCALE: tl.constexpr,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+    BLOCK_SHARED: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+) -> None:
+    """Online softmax over one split of one row's context."""
+    tl.static_assert(PAGE % BLOCK_T == 0)
+    row, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    heads = tl.program_id(2) * BLOCK_H + tl.arange(0, BLOCK_H)
+    latent, shared = tl.arange(0, BLOCK_RANK)[None, :], RANK + tl.arange(0, BLOCK_SHARED)[None, :]
+    is_head = heads < HEADS
+
+    queries = q + (row * HEADS + heads[:, None]) * WIDTH
+    q_latent = tl.load(queries + latent, is_head[:, None] & (latent < RANK), other=0.0)
+    q_shared = tl.load(queries + shared, is_head[:, None] & (shared < WIDTH), other=0.0)
+
+    length = tl.load(lengths + row).to(tl.int32)
+    blocks = tl.cdiv(length, BLOCK_T)
+    peak = tl.full([BLOCK_H], float("-inf"), tl.float32)
+    mass = tl.zeros([BLOCK_H], tl.float32)
+    total = tl.zeros([BLOCK_H, BLOCK_RANK], tl.float32)
+    for block in range(blocks * split // splits, blocks * (split + 1) // splits):
+        start = block * BLOCK_T
+        page = tl.load(table + row * table_stride + start // PAGE).to(tl.int64)
+        written = start + tl.arange(0, BLOCK_T) < length
+        tokens = pages + (page * PAGE + start % PAGE + tl.arange(0, BLOCK_T)[:, None]) * WIDTH
+        latents = tl.load(tokens + latent, written[:, None] & (latent < RANK), other=0.0)
+        shared_keys = tl.load(tokens + shared, written[:, None] & (shared < WIDTH), other=0.0)
+
+        scores = tl.dot(q_latent, tl.trans(latents), input_precision="ieee")
+        scores = tl.dot(q_shared, tl.trans(shared_keys), scores, input_precision="ieee")
+        scores = tl.where(written[None, :], scores * SCALE, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, shrink = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+        total = tl.dot(weights.to(latents.dtype), latents, total * shrink[:, None], input_precision="ieee")
+        mass = mass * shrink + tl.sum(weights, 1)
+        peak = new_peak
+
+    # A split with tokens has a mass of at least 1. An empty one gets zeros, and -inf from its peak.
+    mass = tl.maximum(mass, 1.0)
+    outputs = (row * splits + split) * HEADS + heads
+    tl.store(log_mass + outputs, peak + tl.log(mass), is_head)
+    tl.store(
+        partial + outputs[:, None] * RANK + latent, total / mass[:, None], is_head[:, None] & (latent < RANK)
+    )
