@@ -1,0 +1,1 @@
+"""Loading and saving a policy, and the Kimi Linear computation. Internal."""

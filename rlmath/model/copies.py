@@ -1,0 +1,44 @@
+"""Second views of a network that copy only trainable weights. Frozen ones are always shared."""
+
+import copy
+import itertools
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from rlmath.model.moe import MoE
+from rlmath.model.network import Network
+
+N = TypeVar("N", bound=Network)
+
+
+def _substitute(network: N, replacements: dict[Tensor, Tensor]) -> N:
+    memo = {id(tensor): tensor for tensor in itertools.chain(network.parameters(), network.buffers())}
+    memo |= {id(old): nn.Parameter(new, requires_grad=False) for old, new in replacements.items()}
+    return copy.deepcopy(network, memo)
+
+
+def snapshot(network: N) -> N:
+    """The network as it is now, whatever training later does to it."""
+    return _substitute(network, {p: p.detach().clone() for p in network.parameters() if p.requires_grad})
+
+
+class CastView(Generic[N]):
+    """Holds the fp32 matrices in the network's dtype, so that decoding does not cast them for each token."""
+
+    def __init__(self, network: N) -> None:
+        owners = [module for module in network.modules() if isinstance(module, nn.Linear)]
+        owners += [module.experts for module in network.modules() if isinstance(module, MoE)]
+        self._casts: dict[Tensor, Tensor] = {
+            p: p.detach().to(network.dtype)
+            for owner in owners
+            for p in owner.parameters()
+            if p.dtype != network.dtype
+        }
+        self.network = _substitute(network, self._casts)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        for master, cast in self._casts.items():
+            cast.copy_(master)

@@ -1,0 +1,50 @@
+"""`rlmath.json`, which marks a saved model or checkpoint and says how to open it."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from rlmath.errors import UserError
+
+FORMAT_VERSION = 1
+FILE_NAME = "rlmath.json"
+
+
+class Base(BaseModel):
+    """The frozen weights under an adapter: a path and revision, or a config and seed."""
+
+    path: str | None = None
+    relative_path: str | None = None
+    """From the adapter's folder. Tried first, so that a run folder can be moved."""
+    revision: str | None = None
+    config: dict[str, Any] | None = None
+    seed: int = 0
+    fingerprint: str
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    instruction: str
+    """What followed each problem in training, and so what `rlmath eval` uses."""
+    base: Base | None = None
+
+    def write(self, folder: Path) -> None:
+        (folder / FILE_NAME).write_text(self.model_dump_json(indent=2, exclude_none=True), encoding="utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        file = folder / FILE_NAME
+        if not file.is_file():
+            return None
+        try:
+            version = _Versioned.model_validate_json(file.read_bytes()).format_version
+            if version > FORMAT_VERSION:
+                raise UserError(f"{folder} has format version {version}. Upgrade rlmath to open it.")
+            return cls.model_validate_json(file.read_bytes())
+        except ValidationError as error:
+            raise UserError(f"{file} is damaged: {error.errors()[0]['msg']}.") from error
+
+
+class _Versioned(BaseModel):
+    format_version: int

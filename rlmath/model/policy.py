@@ -1,0 +1,140 @@
+"""A loaded model: its parameters, the network that computes with them, and how it is saved."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors.torch import load_file
+from transformers import PreTrainedModel
+
+from rlmath.config import LoraSpec, Precision
+from rlmath.errors import UserError
+from rlmath.model.kimi import KimiLinear
+from rlmath.model.lora import add_adapter, load_adapter
+from rlmath.model.manifest import Base, Manifest
+from rlmath.model.memory import check_fits
+from rlmath.model.network import Network, PaddedNetwork
+from rlmath.model.source import KIMI_LINEAR, ModelSource, reading
+from rlmath.model.weights import fingerprint, materialize, skeleton
+
+
+@dataclass(frozen=True)
+class Policy:
+    source: ModelSource
+    stock: PreTrainedModel
+    """The parameter tree of record. Its own forward pass is untouched."""
+    network: Network
+    adapter: PeftModel | None
+    base_fingerprint: str
+
+    def save(self, folder: Path, instruction: str) -> None:
+        """Writes a folder that stock Transformers opens or, under LoRA, that stock PEFT does."""
+        if self.adapter is None:
+            # Converting back to the released names would give the dense layer a sparse one's.
+            self.stock.save_pretrained(folder, save_original_format=False)
+        else:
+            self.adapter.save_pretrained(folder, save_embedding_layers=False)
+        self.source.tokenizer.save_pretrained(folder)
+        base = None if self.adapter is None else self._describe_base(folder)
+        Manifest(instruction=instruction, base=base).write(folder)
+
+    def restore(self, folder: Path) -> None:
+        """Overwrites the trainable weights, in place, with those that `save` wrote."""
+        with reading("weights", str(folder)):
+            if self.adapter is None:
+                # Tied weights have several names, of which one is saved.
+                parameters = dict(self.stock.named_parameters(remove_duplicate=False))
+                restored = set()
+                for file in folder.glob("model*.safetensors"):
+                    tensors = load_file(file)
+                    self.stock.load_state_dict(tensors, strict=False)
+                    restored |= {id(parameters[name]) for name in tensors if name in parameters}
+                missing = [name for name, parameter in parameters.items() if id(parameter) not in restored]
+            else:
+                _check_base(folder, Manifest.read(folder), self.base_fingerprint)
+                tensors = load_file(folder / "adapter_model.safetensors")
+                set_peft_model_state_dict(self.adapter, tensors)
+                expected = get_peft_model_state_dict(self.adapter, save_embedding_layers=False)
+                missing = [name for name in expected if name not in tensors]
+        if missing:
+            raise UserError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
+
+    def _describe_base(self, folder: Path) -> Base:
+        source = self.source
+        if source.weights is None:
+            return Base(config=source.config.to_dict(), seed=source.seed, fingerprint=self.base_fingerprint)
+        relative = (
+            os.path.relpath(source.weights, folder.resolve()) if Path(source.weights).is_dir() else None
+        )
+        return Base(
+            path=source.weights,
+            relative_path=relative,
+            revision=source.revision,
+            fingerprint=self.base_fingerprint,
+        )
+
+
+def resolve_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        return torch.bfloat16 if device.type == "cuda" else torch.float32
+    return getattr(torch, precision)
+
+
+def check_loadable(
+    source: ModelSource, lora: LoraSpec | None, dtype: torch.dtype, device: torch.device, train: bool = True
+) -> None:
+    """Raises what `load_policy` would run into, without reading a weight."""
+    model = skeleton(source.config)
+    if lora is not None:
+        with torch.device("meta"):
+            add_adapter(model, lora)
+    if lora is not None and source.adapter is not None:
+        saved = LoraConfig.from_pretrained(str(source.adapter))
+        if (saved.r, saved.lora_alpha, set(saved.target_modules)) != (
+            lora.rank,
+            lora.alpha,
+            set(lora.targets),
+        ):
+            raise UserError(
+                f"{source.adapter} holds an adapter of rank {saved.r} and alpha {saved.lora_alpha} on "
+                f"{', '.join(sorted(saved.target_modules))}. To train it further, set model.lora to match."
+            )
+    trained = model.num_parameters(only_trainable=True) if train else 0
+    check_fits(model.num_parameters() - trained, trained, dtype, device)
+
+
+def load_policy(
+    source: ModelSource, lora: LoraSpec | None, dtype: torch.dtype, device: torch.device, train: bool = True
+) -> Policy:
+    """Trainable weights are fp32, and frozen ones `dtype`."""
+    trains_everything = train and lora is None
+    stock = materialize(source, torch.float32 if trains_everything else dtype, device)
+    base_fingerprint = fingerprint(stock)
+    adapter = None
+    if source.adapter is not None:
+        _check_base(source.adapter, source.manifest, base_fingerprint)
+        with reading("adapter", str(source.adapter)):
+            adapter = load_adapter(stock, source.adapter)
+        if trains_everything:
+            stock, adapter = adapter.merge_and_unload().requires_grad_(True), None
+    elif lora is not None:
+        torch.manual_seed(source.seed)
+        adapter = add_adapter(stock, lora)
+    if not train:
+        stock.requires_grad_(False)
+    network_class = KimiLinear if source.config.model_type == KIMI_LINEAR else PaddedNetwork
+    # Dropout would make the learner a different policy from the sampler.
+    return Policy(source, stock, network_class(stock.eval(), dtype), adapter, base_fingerprint)
+
+
+def _check_base(folder: Path, manifest: Manifest | None, found: str) -> None:
+    if manifest is None or manifest.base is None or manifest.base.fingerprint == found:
+        return
+    cause = (
+        f"{manifest.base.path} has changed. Put the original back."
+        if manifest.base.path
+        else "its seed draws other weights here. Use the same kind of device, dtype and library versions."
+    )
+    raise UserError(f"The adapter in {folder} was trained on other base weights: {cause}")
