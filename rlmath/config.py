@@ -75,7 +75,7 @@ class RolloutSpec(Section):
     temperature: PositiveFloat = 1.0
     top_k: PositiveInt | None = None
     top_p: Fraction = 1.0
-    max_batch: PositiveInt = 512
+    max_batch: PositiveInt | None = None
 
 
 class AlgorithmSpec(Section):

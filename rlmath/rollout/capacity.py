@@ -1,0 +1,68 @@
+"""How many slots and pages the engine takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rlmath.errors import UserError
+from rlmath.model.cache import PAGE_SIZE, Cache
+from rlmath.model.kimi import KimiLinear
+from rlmath.model.memory import GIB
+from rlmath.rollout.interface import Request
+
+PREFILL_TOKENS = 8192
+SLOTS_PER_WAITING_PROMPT = 8
+
+
+@dataclass(frozen=True)
+class Capacity:
+    running: int
+    """Slots for sequences that are decoding."""
+    waiting: int
+    """Slots for prefilled prompts that still have samples to start."""
+    pages: int
+
+
+def prompt_pages(request: Request) -> int:
+    """The last of these is never full: the prompt's last token, which decoding feeds, belongs on it."""
+    return (len(request.prompt) - 1) // PAGE_SIZE + 1
+
+
+def sample_pages(max_new_tokens: int) -> int:
+    """A sample's own pages: a copy of the prompt's last, and room for its longest completion."""
+    return 1 + -(-(max_new_tokens - 1) // PAGE_SIZE)
+
+
+def plan_capacity(
+    network: KimiLinear, requests: Sequence[Request], max_new_tokens: int, max_batch: int, free_bytes: int
+) -> Capacity:
+    """As much as the requests can use, or as much as fits."""
+    config = network.config
+    slot_bytes = Cache(config, 1, 0, network.dtype, "meta").nbytes
+    page_bytes = Cache(config, 0, 1, network.dtype, "meta").nbytes
+    own_pages = sample_pages(max_new_tokens)
+    by_size = sorted(map(prompt_pages, requests), reverse=True)
+
+    # Generous bounds on what passes through one layer: fp32 copies of the widest activations, and of logits.
+    widest = max(
+        3 * config.linear_num_heads * config.linear_head_dim,
+        config.num_experts_per_tok * config.hidden_size,
+        config.intermediate_size,
+    )
+    prefilled = min(sum(by_size) * PAGE_SIZE, max(PREFILL_TOKENS, by_size[0] * PAGE_SIZE))
+    row_bytes = 8 * 4 * (config.vocab_size + widest)
+    budget = int(0.9 * free_bytes) - 4 * 4 * widest * prefilled
+
+    for running in range(min(max_batch, sum(request.samples for request in requests)), 0, -1):
+        waiting = min(len(requests), -(-running // SLOTS_PER_WAITING_PROMPT))
+        spare = budget - running * row_bytes - (1 + running + waiting) * slot_bytes - page_bytes
+        # Typical prompts must fit beside every running sample. When long ones coincide, samples wait.
+        typical = (running * sum(by_size)) // sum(request.samples for request in requests)
+        if spare >= (running * own_pages + typical + by_size[0]) * page_bytes:
+            most_useful = running * own_pages + sum(by_size[: running + waiting])
+            return Capacity(
+                running, waiting, min(most_useful, spare // page_bytes) if page_bytes else most_useful
+            )
+    raise UserError(
+        f"The {free_bytes / GIB:.1f} GiB left beside the weights cannot hold one rollout of {max_new_tokens:,} "
+        "new tokens. Lower max_new_tokens, or use a device with more memory."
+    )
