@@ -1,0 +1,55 @@
+# LoRA on the released Instruct checkpoint, for one H200 (141 GB).
+# The settings follow published practice. They have not been tuned on the real weights.
+steps: 300
+
+model:
+  path: moonshotai/Kimi-Linear-48B-A3B-Instruct
+  lora:
+    # One reward a rollout carries few bits, so rank matters little; which layers adapt matters more.
+    rank: 16
+    alpha: 32
+    # Attention, the dense layer and the shared experts. The routed experts, 96% of the weights, stay frozen.
+    targets: [q_proj, k_proj, v_proj, kv_b_proj, o_proj, gate_proj, up_proj, down_proj]
+
+data:
+  # Competition problems with integer answers: hard enough for this model, and nothing to guess.
+  # The full set holds 14 MATH-500 problems and one of AIME 2026, so trust AIME 2025 most.
+  train: dapo_math
+  max_prompt_tokens: 1024
+  drop_long_prompts: true
+
+rollout:
+  # A decoding step reads nearly every expert whatever the batch, so a large batch is the cheap one.
+  prompts: 32
+  samples: 8
+  # Watch length/truncated: a rollout that is cut off scores zero, which teaches haste.
+  max_new_tokens: 8192
+
+algorithm:
+  # Every token counts alike, so a long wrong answer is not discounted.
+  average: token
+  # One update a batch stays on-policy, and with no KL term a step needs a single forward and backward pass.
+  minibatches: 1
+  kl_coef: 0
+
+optimizer:
+  # Ten times the rate that is usual for full fine-tuning, as LoRA needs.
+  learning_rate: 1.0e-5
+  warmup_steps: 10
+
+learner:
+  micro_batch_tokens: 32768
+  activation_checkpointing: true
+
+rewards:
+  - function: rlmath.rewards.accuracy:accuracy
+
+eval:
+  # About as many rollouts as four steps, so a seventh of the sampling.
+  benchmarks: [math500, {source: aime_2025, samples: 16}]
+  every: 25
+
+checkpoint:
+  # An adapter is small, and a step is minutes of GPU time.
+  every: 2
+  keep: 3

@@ -1,0 +1,1 @@
+"""Problem sets: named, on the hub, in files, or generated. Internal."""

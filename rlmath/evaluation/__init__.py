@@ -1,0 +1,1 @@
+"""Benchmarks, and scoring a policy on them. Internal."""

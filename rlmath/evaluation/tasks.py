@@ -1,0 +1,33 @@
+"""Problems as one model sees them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rlmath.data.problems import Problem
+from rlmath.errors import UserError
+from rlmath.model.chat import Prompt, encode_prompts, make_prompt
+from rlmath.model.source import ModelSource
+
+
+@dataclass(frozen=True)
+class Task:
+    problem: Problem
+    prompt: Prompt
+    tokens: list[int]
+
+
+def make_tasks(problems: Sequence[Problem], source: ModelSource, instruction: str) -> list[Task]:
+    prompts = [make_prompt(source.tokenizer, problem.messages(instruction)) for problem in problems]
+    return list(map(Task, problems, prompts, encode_prompts(source.tokenizer, prompts)))
+
+
+def check_context(tasks: Sequence[Task], source: ModelSource, max_new_tokens: int, setting: str) -> None:
+    """Prompts are never cut, since half a problem has another answer."""
+    longest = max(tasks, key=lambda task: len(task.tokens))
+    context = source.context_length
+    if context is not None and len(longest.tokens) + max_new_tokens > context:
+        fix = f"Lower {setting}" if len(longest.tokens) < context else "Remove that problem"
+        raise UserError(
+            f"{longest.problem.origin}: a prompt of {len(longest.tokens):,} tokens and {max_new_tokens:,} new "
+            f"ones exceed the model's length limit of {context:,}. {fix}."
+        )

@@ -1,0 +1,113 @@
+"""Reads a recipe and its overrides, and explains what is wrong with them."""
+
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from rlmath.config import Recipe
+from rlmath.errors import UserError, did_you_mean
+from rlmath.shipped import RECIPES
+
+
+def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    file = _find(str(recipe))
+    settings = _parse(file.read_bytes(), str(file))
+    if not isinstance(settings, dict):
+        raise UserError(f"{file} is not a recipe: it must hold keys and values.")
+    settings.setdefault("out", f"runs/{file.stem}")
+    for override in overrides:
+        _apply(override, settings)
+    try:
+        return Recipe.model_validate(settings)
+    except ValidationError as error:
+        # A misspelt key also shows up as a missing one, and the first is the cause.
+        unknown = [problem for problem in error.errors() if problem["type"] == "extra_forbidden"]
+        raise UserError("\n".join(map(_explain, unknown or error.errors()))) from error
+
+
+def _find(recipe: str) -> Path:
+    shipped = {file.stem: file for file in sorted(RECIPES.glob("*.yaml"))}
+    if Path(recipe).expanduser().is_file():
+        return Path(recipe).expanduser()
+    if recipe in shipped:
+        return shipped[recipe]
+    raise UserError(
+        f"The recipe '{recipe}' is not a file or a shipped recipe.{did_you_mean(recipe, shipped)} "
+        f"The shipped ones are {', '.join(shipped)}."
+    )
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would silently keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is set twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{where}{line}: not valid YAML ({error.problem}).") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{where} is not YAML text.") from error
+
+
+def _apply(override: str, settings: dict[str, Any]) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(f"'{override}' is not of the form key=value, such as steps=100.")
+    *parents, last = key.split(".")
+    section = settings
+    for name in parents:
+        if section.get(name) is None:
+            section[name] = {}
+        section = section[name]
+        if not isinstance(section, dict):
+            raise UserError(f"Cannot set '{key}': '{name}' has no keys. Give its whole value.")
+    section[last] = _parse(text, f"'{override}'") if text else ""
+
+
+def _explain(problem: ErrorDetails) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        return (
+            f"Unknown recipe key '{key}'.{_suggest([str(part) for part in problem['loc']], problem['input'])}"
+        )
+    if problem["type"] == "missing":
+        return f"The recipe needs the key '{key}'."
+    if problem["type"] == "value_error":
+        return f"Recipe key '{key}': {problem['ctx']['error']}."
+    return f"Recipe key '{key}' is {problem['input']!r}: {problem['msg'][0].lower()}{problem['msg'][1:]}."
+
+
+def _suggest(location: list[str], value: Any) -> str:
+    """Looks beside the unknown key for a misspelling, and then everywhere for a key in the wrong section."""
+    *parents, name = [part for part in location if not part.isdigit()] or location
+    keys = _dotted_keys(Recipe)
+    siblings = [key.rpartition(".")[2] for key in keys if key.split(".")[:-1] == parents]
+    names = {name, *value} if isinstance(value, dict) else {name}
+    elsewhere = " or ".join(f"'{key}'" for key in keys if key.rpartition(".")[2] in names)
+    if hint := did_you_mean(name, siblings):
+        return hint.replace("'", "'" + "".join(f"{parent}." for parent in parents), 1)
+    return f" Did you mean {elsewhere}?" if elsewhere else f" The keys there are {', '.join(siblings)}."
+
+
+def _dotted_keys(annotation: Any) -> list[str]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return [
+            key
+            for name, field in annotation.model_fields.items()
+            for key in [name, *(f"{name}.{inner}" for inner in _dotted_keys(field.annotation))]
+        ]
+    return [key for argument in typing.get_args(annotation) for key in _dotted_keys(argument)]

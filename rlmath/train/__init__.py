@@ -1,0 +1,16 @@
+"""Training. `train` is public, and the modules beside it are internal."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+__all__ = ["train"]
+
+
+def train(recipe: str | Path, overrides: Sequence[str] = ()) -> Path:
+    """Does what `rlmath train RECIPE key=value ...` does, and returns the run folder."""
+    from rlmath.recipe import load_recipe
+    from rlmath.train.launch import launch
+
+    settings = load_recipe(recipe, overrides)
+    launch(settings)
+    return settings.out

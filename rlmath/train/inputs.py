@@ -1,0 +1,70 @@
+"""Loads and checks all that a run needs but its weights, so that a mistake costs seconds and not GPU hours."""
+
+import logging
+from dataclasses import dataclass
+
+from accelerate import PartialState
+
+from rlmath.config import Recipe
+from rlmath.data.sources import load_problems
+from rlmath.errors import UserError
+from rlmath.evaluation.benchmarks import Benchmark, load_benchmarks
+from rlmath.evaluation.tasks import Task, check_context, make_tasks
+from rlmath.model.source import ModelSource
+from rlmath.rollout.interface import SamplingParams
+from rlmath.scoring import Scorer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunInputs:
+    tasks: list[Task]
+    scorer: Scorer
+    benchmarks: list[Benchmark]
+    eval_params: SamplingParams
+
+
+def load_inputs(recipe: Recipe, source: ModelSource) -> RunInputs:
+    _check_batch(recipe, PartialState().num_processes)
+    scorer = Scorer(recipe.rewards)
+    eval_params = SamplingParams(
+        recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens, recipe.eval.temperature
+    )
+    setting = "eval.max_new_tokens" if recipe.eval.max_new_tokens else "rollout.max_new_tokens"
+    benchmarks = load_benchmarks(
+        recipe.eval, source, recipe.data.instruction, eval_params.max_new_tokens, setting
+    )
+    return RunInputs(_load_tasks(recipe, source), scorer, benchmarks, eval_params)
+
+
+def _check_batch(recipe: Recipe, processes: int) -> None:
+    prompts, minibatches = recipe.rollout.prompts, recipe.algorithm.minibatches
+    if prompts < processes:
+        raise UserError(f"{processes} processes cannot share {prompts} prompts. Raise rollout.prompts.")
+    if minibatches > (rollouts := prompts // processes * recipe.rollout.samples):
+        raise UserError(f"A process has only {rollouts} rollouts a step. Lower algorithm.minibatches.")
+
+
+def _load_tasks(recipe: Recipe, source: ModelSource) -> list[Task]:
+    data = recipe.data
+    problems = [problem for name in data.train for problem in load_problems(name, "train")]
+    tasks = make_tasks(problems, source, data.instruction)
+    too_long = [task for task in tasks if len(task.tokens) > data.max_prompt_tokens]
+    if too_long and (not data.drop_long_prompts or len(too_long) == len(tasks)):
+        longest = max(too_long, key=lambda task: len(task.tokens))
+        other_fix = ", or set data.drop_long_prompts=true" if len(too_long) < len(tasks) else ""
+        raise UserError(
+            f"{len(too_long):,} of {len(tasks):,} prompts are longer than data.max_prompt_tokens "
+            f"({data.max_prompt_tokens:,}). The longest has {len(longest.tokens):,} tokens "
+            f"({longest.problem.origin}). Raise the limit{other_fix}."
+        )
+    if too_long:
+        logger.warning(
+            "Dropped %d of %d prompts as longer than data.max_prompt_tokens.", len(too_long), len(tasks)
+        )
+    tasks = [task for task in tasks if len(task.tokens) <= data.max_prompt_tokens]
+    check_context(
+        tasks, source, recipe.rollout.max_new_tokens, "rollout.max_new_tokens or data.max_prompt_tokens"
+    )
+    return tasks

@@ -1,0 +1,104 @@
+"""A run from start to end: the checks, the warm start, and the loop."""
+
+import gc
+import logging
+import os
+from contextlib import nullcontext
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
+
+from rlmath.config import LoraSpec, ModelSpec, Recipe
+from rlmath.errors import UserError
+from rlmath.model.policy import Policy, check_loadable, load_policy, resolve_dtype
+from rlmath.model.source import ModelSource, resolve_model
+from rlmath.train.folder import RunFolder, atomic_folder
+from rlmath.train.inputs import load_inputs
+from rlmath.train.loop import Loop
+from rlmath.train.progress import Display, final_report, open_display
+from rlmath.train.warm_start import Demonstration, load_demonstrations, warm_start
+
+logger = logging.getLogger(__name__)
+
+
+def launch(recipe: Recipe) -> None:
+    try:
+        _launch(recipe)
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            "The GPU ran out of memory. Lower learner.micro_batch_tokens, rollout.max_batch or "
+            "warm_start.batch_size, or set learner.activation_checkpointing=true, and run again to resume."
+        ) from error
+
+
+def _launch(recipe: Recipe) -> None:
+    for plugin in ("FSDP", "DEEPSPEED"):
+        if os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() == "true":
+            raise UserError(f"{plugin} is not supported. Launch with one process, or with DDP.")
+    on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() in (
+        "1",
+        "true",
+    )
+    state, folder = PartialState(cpu=on_cpu), RunFolder(recipe.out)
+    dtype = resolve_dtype(recipe.model.dtype, state.device)
+    folder.check_usable(recipe)
+
+    warmed = ModelSpec(path=str(folder.warm_start.resolve()))
+    pending = None if folder.warm_start.exists() else recipe.warm_start
+    source = resolve_model(warmed if folder.warm_start.exists() else recipe.model, recipe.seed)
+    inputs = load_inputs(recipe, source)
+    demonstrations = load_demonstrations(pending, source, recipe.data.instruction) if pending else []
+    check_loadable(source, recipe.model.lora, dtype, state.device)
+    if pending:
+        check_loadable(source, _warm_start_lora(recipe, source), dtype, state.device)
+    state.wait_for_everyone()
+
+    is_main = state.is_main_process
+    with folder.claim(recipe) if is_main else nullcontext(), open_display(is_main) as display:
+        if pending:
+            _warm_start(recipe, source, demonstrations, folder, display)
+            gc.collect()
+            PartialState().wait_for_everyone()
+            source = resolve_model(warmed, recipe.seed)
+        # The network has its own autocast, and no buffer that changes.
+        ddp = DistributedDataParallelKwargs(broadcast_buffers=False)
+        accelerator = Accelerator(
+            cpu=on_cpu, mixed_precision="no", gradient_accumulation_steps=1, kwargs_handlers=[ddp]
+        )
+        Loop(recipe, inputs, _load(recipe, source, recipe.model.lora), accelerator, display).run()
+        accelerator.wait_for_everyone()
+    if is_main:
+        print(final_report(folder))
+
+
+def _load(recipe: Recipe, source: ModelSource, lora: LoraSpec | None) -> Policy:
+    device = PartialState().device
+    policy = load_policy(source, lora, resolve_dtype(recipe.model.dtype, device), device)
+    if recipe.learner.activation_checkpointing:
+        policy.network.checkpoint_activations()
+    total, trained = policy.stock.num_parameters(), policy.stock.num_parameters(only_trainable=True)
+    logger.info(
+        f"Loaded {source.config.model_type} on {device}: {total:,} parameters, {trained:,} trainable."
+    )
+    return policy
+
+
+def _warm_start_lora(recipe: Recipe, source: ModelSource) -> LoraSpec | None:
+    """An adapter can do little on random weights, so a model that starts from them is warmed up whole."""
+    return None if source.weights is None else recipe.model.lora
+
+
+def _warm_start(
+    recipe: Recipe,
+    source: ModelSource,
+    demonstrations: list[Demonstration],
+    folder: RunFolder,
+    display: Display,
+) -> None:
+    assert recipe.warm_start is not None
+    policy = _load(recipe, source, _warm_start_lora(recipe, source))
+    display.start_warm_start(recipe.warm_start.steps)
+    warm_start(policy, demonstrations, recipe.warm_start, recipe.seed, display.show_warm_start_step)
+    if PartialState().is_main_process:
+        with atomic_folder(folder.warm_start) as partial:
+            policy.save(partial, recipe.data.instruction)

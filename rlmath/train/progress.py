@@ -1,0 +1,108 @@
+"""What a run shows: a live display in a terminal, and plain lines in a log."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from rlmath.train.folder import Metrics, RunFolder
+
+SECONDS_BETWEEN_LOG_LINES = 5
+
+
+class Display:
+    def __init__(self, console: Console, live: Live) -> None:
+        self._console, self._live = console, live
+        self._evals, self._status, self._phase = "", "", ""
+        self._start(0, 1)
+
+    def start_warm_start(self, steps: int) -> None:
+        self._start(0, steps)
+
+    def start_rl(self, done: int, steps: int) -> None:
+        if self._status:
+            self._print(self._status)
+        if done:
+            self._print(f"Resuming from step {done}.")
+        self._status = f"step {done}/{steps}"
+        self._start(done, steps)
+
+    def show_phase(self, phase: str) -> None:
+        self._phase = phase
+        self._draw()
+
+    def show_warm_start_step(self, step: int, loss: float, probability: float) -> None:
+        self._advance(step, "warm start", f"loss {loss:.3f}  answer probability {probability:.3f}")
+
+    def show_step(self, row: Metrics) -> None:
+        step, evals = int(row["step"]), _accuracies(row)
+        if evals:
+            self._evals = f"eval at step {step}: " + "  ".join(f"{n} {a:.1%}" for n, a in evals.items())
+            self._print(self._evals)
+        speed = f"  {row['tokens_per_second']:,.0f} tokens/s" if "tokens_per_second" in row else ""
+        self._advance(step, "step", f"reward {row['reward/mean']:.3f}{speed}")
+
+    def _start(self, done: int, steps: int) -> None:
+        self._step, self._steps, self._logged_at = done, steps, -float("inf")
+        self._pace_from: tuple[int, float] | None = None
+
+    def _advance(self, step: int, label: str, details: str) -> None:
+        now, self._step = time.monotonic(), step
+        self._status = f"{label} {step}/{self._steps}  {details}"
+        if self._pace_from is not None and step > self._pace_from[0]:
+            seconds_a_step = (now - self._pace_from[1]) / (step - self._pace_from[0])
+            self._status += f"  {timedelta(seconds=round(seconds_a_step * (self._steps - step)))} left"
+        elif step > 0:
+            # The first step compiles kernels, so the pace is measured from its end.
+            self._pace_from = step, now
+        if not self._console.is_terminal and now - self._logged_at >= SECONDS_BETWEEN_LOG_LINES:
+            self._logged_at = now
+            self._print(self._status)
+        self._draw()
+
+    def _draw(self) -> None:
+        status = Text.assemble(self._status, ("  " + self._phase, "dim"))
+        self._live.update(
+            Group(ProgressBar(self._steps, self._step, width=60), Text(), status, Text(self._evals))
+        )
+
+    def _print(self, line: str) -> None:
+        self._console.print(Text(line), soft_wrap=True)
+
+
+@contextmanager
+def open_display(visible: bool) -> Iterator[Display]:
+    console = Console(quiet=not visible)
+    with Live(console=console, transient=True, refresh_per_second=4) as live:
+        yield Display(console, live)
+
+
+def final_report(folder: RunFolder) -> str:
+    rows = folder.read_metrics()
+    first, last = rows[0], rows[-1]
+    before = _accuracies(first)
+    lines = [f"Finished {last['step']} steps."]
+    for name, after in _accuracies(last).items():
+        if name in before:
+            gain = 100 * (after - before[name])
+            lines.append(
+                f"{name} accuracy: {before[name]:.1%} before RL, {after:.1%} after ({gain:+.1f} points)"
+            )
+        else:
+            lines.append(f"{name} accuracy: {after:.1%}")
+    return "\n".join(
+        [*lines, f"Results are in {folder.path}: metrics.jsonl, evals/, checkpoints/ and model/"]
+    )
+
+
+def _accuracies(row: Metrics) -> dict[str, float]:
+    return {
+        key.split("/")[1]: value
+        for key, value in row.items()
+        if key.startswith("eval/") and key.endswith("/accuracy")
+    }

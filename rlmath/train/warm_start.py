@@ -1,0 +1,139 @@
+"""Supervised training before RL, with TRL's `SFTTrainer` driving our forward pass."""
+
+import copy
+import logging
+import tempfile
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+from accelerate.state import AcceleratorState
+from datasets import Dataset
+from torch import Tensor
+from transformers import PrinterCallback
+from trl import SFTConfig, SFTTrainer
+
+from rlmath.config import WarmStartSpec
+from rlmath.data.problems import Problem
+from rlmath.data.sources import load_problems
+from rlmath.errors import UserError
+from rlmath.evaluation.tasks import make_tasks
+from rlmath.model.batch import Batch
+from rlmath.model.chat import encode_texts, end_of_turn_id
+from rlmath.model.policy import Policy
+from rlmath.model.source import ModelSource
+from rlmath.verify.extract import last_boxed
+
+logger = logging.getLogger(__name__)
+
+PROBABILITY_WINDOW = 8
+Report = Callable[[int, float, float], None]
+"""Takes the step, its loss, and the recent probability of a whole demonstration."""
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    prompt: list[int]
+    tokens: list[int]
+    experts: None = None
+
+
+def load_demonstrations(spec: WarmStartSpec, source: ModelSource, instruction: str) -> list[Demonstration]:
+    end = end_of_turn_id(source.tokenizer)
+    if end is None:
+        raise UserError("The warm start needs a tokenizer with an end-of-sequence token.")
+    problems = [problem for name in spec.data for problem in load_problems(name, "train")]
+    replies = encode_texts(source.tokenizer, [_reply(problem) for problem in problems])
+    limit = min(spec.max_tokens, source.context_length or spec.max_tokens)
+    demonstrations = [
+        Demonstration(task.tokens, [*reply, end])
+        for task, reply in zip(make_tasks(problems, source, instruction), replies, strict=True)
+        if len(task.tokens) + len(reply) < limit
+    ]
+    if not demonstrations:
+        raise UserError(
+            f"Every warm-start example is longer than {limit:,} tokens. Raise warm_start.max_tokens."
+        )
+    if dropped := len(problems) - len(demonstrations):
+        logger.warning(
+            "Dropped %d of %d warm-start examples as longer than %d tokens.", dropped, len(problems), limit
+        )
+    return demonstrations
+
+
+def _reply(problem: Problem) -> str:
+    """The worked solution where there is one, and always a boxed answer."""
+    solution, box = problem.worked_solution, f"\\boxed{{{problem.answer}}}"
+    if solution is None:
+        return box
+    return solution if last_boxed(solution) else f"{solution}\nThe final answer is ${box}$."
+
+
+class _Trainer(SFTTrainer):
+    def __init__(self, spec: WarmStartSpec, report: Report, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.remove_callback(PrinterCallback)
+        self.spec, self.report = spec, report
+        self.probabilities: deque[float] = deque(maxlen=PROBABILITY_WINDOW)
+
+    def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], **_: Any) -> Tensor:
+        demonstrations = inputs["demonstrations"]
+        logprobs = model(Batch.pack(demonstrations, self.args.device)).logprobs
+        loss = -logprobs.mean()
+
+        by_demonstration = logprobs.detach().cpu().split([len(each.tokens) for each in demonstrations])
+        probability = torch.stack([each.sum() for each in by_demonstration]).exp().mean().to(loss.device)
+        self.probabilities.append(self.accelerator.reduce(probability, "mean").item())
+        recent, target = fmean(self.probabilities), self.spec.stop_at_probability
+        self.report(self.state.global_step + 1, loss.item(), recent)
+        if target is not None and recent >= target:
+            self.control.should_training_stop = True
+        return loss
+
+
+def warm_start(
+    policy: Policy, demonstrations: list[Demonstration], spec: WarmStartSpec, seed: int, report: Report
+) -> None:
+    """Afterwards `policy` is fit only to be saved: the trainer leaves its forward pass patched."""
+    model = policy.stock
+    configs = copy.deepcopy((model.config, model.generation_config))
+    # The stock pass leaks between packed sequences, and the trainer's DDP wrapper must see the call.
+    model.forward = policy.network.forward
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = SFTConfig(
+            output_dir=scratch,
+            max_steps=spec.steps,
+            per_device_train_batch_size=spec.batch_size,
+            learning_rate=spec.learning_rate,
+            lr_scheduler_type="cosine",
+            warmup_steps=min(20, spec.steps // 10),
+            seed=seed,
+            use_cpu=policy.network.device.type == "cpu",
+            bf16=False,  # the network has its own autocast
+            activation_checkpointing=False,  # and its own checkpointing
+            dataset_kwargs={"skip_prepare_dataset": True},
+            remove_unused_columns=False,
+            dataloader_pin_memory=False,
+            ddp_find_unused_parameters=False,
+            save_strategy="no",
+            logging_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        # One process uses one GPU, however many it can see.
+        arguments._n_gpu = min(arguments.n_gpu, 1)
+        _Trainer(
+            spec,
+            report,
+            model=model,
+            args=arguments,
+            processing_class=policy.source.tokenizer,
+            train_dataset=Dataset.from_dict({"index": range(len(demonstrations))}),
+            data_collator=lambda rows: {"demonstrations": [demonstrations[row["index"]] for row in rows]},
+        ).train()
+    # The trainer also swaps the model's end token for the tokenizer's, and fixes Accelerate's settings.
+    model.config, model.generation_config = configs
+    AcceleratorState._reset_state()
