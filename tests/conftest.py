@@ -2,6 +2,17 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
+
+if not torch.cuda.is_available():
+    # Must be set before a kernel is defined. Only tests that call a kernel by name are interpreted.
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +22,8 @@ def data_dir():
     if not folder:
         pytest.skip("RLMATH_TEST_DATA does not name the reference data")
     return Path(folder).resolve()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)

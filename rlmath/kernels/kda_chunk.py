@@ -5,12 +5,14 @@ States are stored transposed, as [value, key].
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rlmath.kernels.backend import use_fla
 from rlmath.kernels.packing import Packing
 
 CHUNK = 16
+FLA_DIM = 128
 # exp(-30) is lost in fp32 rounding anyway, and the floor keeps differences of running sums accurate.
 MIN_LOG_DECAY = -30.0
 
@@ -25,20 +27,30 @@ def kda_chunked(
     """Takes [tokens, heads, dim] (beta has no dim). Returns outputs, and each sequence's last state."""
     log_decay = log_decay.clamp(min=MIN_LOG_DECAY)
     if use_fla(q):
-        from fla.ops.kda import chunk_kda
-
-        output, state = chunk_kda(
-            *(x[None] for x in (q, k, v, log_decay, beta)),
-            use_qk_l2norm_in_kernel=True,
-            output_final_state=want_state,
-            state_v_first=True,
-            cu_seqlens=packing.offsets,
-            cu_seqlens_cpu=packing.cpu_offsets,
-        )
-        return output[0], state
+        return _kda_chunked_fla(q, k, v, log_decay, beta, packing, want_state)
     with torch.autocast(q.device.type, enabled=False):
         output, state = _kda_chunked_torch(q.float(), k.float(), v.float(), log_decay, beta.float(), packing)
     return output.to(v.dtype), state if want_state else None
+
+
+def _kda_chunked_fla(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, packing: Packing, want_state: bool
+) -> tuple[Tensor, Tensor | None]:
+    from fla.ops.kda import chunk_kda
+
+    # For a narrow head fla would reject the shipped configurations, and autotune. Zeros change nothing.
+    dim = q.shape[-1]
+    wide = (x if dim >= FLA_DIM else F.pad(x, (0, FLA_DIM - dim)) for x in (q, k, v, log_decay))
+    output, state = chunk_kda(
+        *(x[None] for x in (*wide, beta)),
+        scale=dim**-0.5,
+        use_qk_l2norm_in_kernel=True,
+        output_final_state=want_state,
+        state_v_first=True,
+        cu_seqlens=packing.offsets,
+        cu_seqlens_cpu=packing.cpu_offsets,
+    )
+    return output.squeeze(0)[..., :dim], state[..., :dim, :dim] if want_state else None
 
 
 def _kda_chunked_torch(

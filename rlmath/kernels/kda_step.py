@@ -108,9 +108,11 @@ def _step_kernel(
 
     for age in tl.static_range(ENTRIES):
         past = entries + age * 3 * DIM
-        past_decay = tl.load(past + keys, is_key & (age < pending), other=1.0)
-        past_key = tl.load(past + DIM + keys, is_key & (age < pending), other=0.0)
-        past_correction = tl.load(past + 2 * DIM + values, is_value & (age < pending), other=0.0)
+        # An entry that is not there reads as a step that changes nothing.
+        width = (age < pending).to(tl.int32) * DIM
+        past_decay = tl.load(past + keys, keys < width, other=1.0)
+        past_key = tl.load(past + DIM + keys, keys < width, other=0.0)
+        past_correction = tl.load(past + 2 * DIM + values, values < width, other=0.0)
         s = s * past_decay + past_correction * past_key
 
     s *= decay

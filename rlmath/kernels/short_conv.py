@@ -22,7 +22,7 @@ def short_conv(x: Tensor, weight: Tensor, packing: Packing) -> Tensor:
             cu_seqlens=packing.offsets,
             cu_seqlens_cpu=packing.cpu_offsets,
         )
-        return y[0]
+        return y.squeeze(0)
     taps = weight.float().T.contiguous()
     y = x * taps[-1]
     for lag in range(1, len(taps)):

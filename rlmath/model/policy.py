@@ -111,6 +111,8 @@ def load_policy(
     """Trainable weights are fp32, and frozen ones `dtype`."""
     trains_everything = train and lora is None
     stock = materialize(source, torch.float32 if trains_everything else dtype, device)
+    # A saved model then stops where a rollout does.
+    stock.generation_config.eos_token_id = sorted(source.stop_ids) or None
     base_fingerprint = fingerprint(stock)
     adapter = None
     if source.adapter is not None:

@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from rlmath.kernels.attention import causal_attention
+from rlmath.kernels.mla_step import mla_step_torch, mla_step_triton
+from rlmath.kernels.packing import Packing
+from tests.helpers import KERNEL_DEVICE, KERNEL_DTYPES, kernel_tolerance, needs_triton, relative_error
+
+
+def attend(q, k, v, scale):
+    scores = torch.einsum("ihd,jhd->hij", q, k) * scale
+    future = torch.ones_like(scores).triu(1).bool()
+    return torch.einsum("hij,jhd->ihd", scores.masked_fill(future, -torch.inf).softmax(-1), v)
+
+
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+def test_packed_values_and_gradients_match_each_sequence_alone(dtype):
+    torch.manual_seed(0)
+    lengths = [1, 150, 7]
+    ours = [torch.randn(158, 2, dim).to(KERNEL_DEVICE, dtype).requires_grad_() for dim in (192, 192, 128)]
+    exact = [x.detach().double().requires_grad_() for x in ours]
+
+    output = causal_attention(*ours, 0.05, Packing(lengths, KERNEL_DEVICE))
+    expected = torch.cat(
+        [attend(*parts, 0.05) for parts in zip(*(x.split(lengths) for x in exact), strict=True)]
+    )
+    upstream = torch.randn_like(output)
+    output.backward(upstream)
+    expected.backward(upstream.double())
+
+    assert relative_error(output, expected) < kernel_tolerance(dtype)
+    for mine, theirs in zip(ours, exact, strict=True):
+        assert relative_error(mine.grad, theirs.grad) < kernel_tolerance(dtype)
+
+
+@pytest.mark.parametrize(("heads", "rank", "shared", "programs"), [(32, 512, 64, 4), (3, 24, 8, 12)])
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+@pytest.mark.parametrize("step", [mla_step_torch, pytest.param(mla_step_triton, marks=needs_triton)])
+def test_a_step_reads_only_its_own_written_tokens(step, dtype, heads, rank, shared, programs, monkeypatch):
+    monkeypatch.setattr("rlmath.kernels.mla_step.TARGET_PROGRAMS", programs)
+    torch.manual_seed(0)
+    lengths, width = [1, 64, 65, 170], rank + shared
+    table = torch.randperm(12).view(4, 3)
+    pages = torch.full((12, 64, width), torch.nan, dtype=dtype)
+    contexts = [torch.randn(length, width).to(dtype) for length in lengths]
+    for row, context in enumerate(contexts):
+        for page, part in zip(table[row], context.split(64), strict=False):
+            pages[page, : len(part)] = part
+    q = torch.randn(4, heads, width).to(dtype)
+
+    output = step(*(x.to(KERNEL_DEVICE) for x in (q, pages, table, torch.tensor(lengths))), rank, 0.05)
+
+    for row, context in enumerate(contexts):
+        expected = (q[row].double() @ context.double().T * 0.05).softmax(-1) @ context[:, :rank].double()
+        assert relative_error(output[row], expected) < kernel_tolerance(dtype)

@@ -1,0 +1,149 @@
+import pytest
+import torch
+
+from rlmath.config import LoraSpec
+from rlmath.kernels.packing import Packing
+from rlmath.model.batch import Batch
+from rlmath.model.cache import Cache, Prefill
+from rlmath.model.copies import CastView, snapshot
+from tests.helpers import (
+    CPU,
+    EVERY_LINEAR,
+    TINY_KIMI,
+    TINY_LLAMA,
+    WIDE_KIMI,
+    make_policy,
+    move_adapter,
+    oracle,
+    random_examples,
+    relative_error,
+    stock_distributions,
+    stock_logprobs,
+)
+
+EXAMPLES = random_examples((1, 1), (5, 70), (2, 3), (20, 9))
+VARIANTS = {
+    "kimi": TINY_KIMI,
+    "grouped-routing": TINY_KIMI | {"num_experts": 8, "num_expert_group": 4, "topk_group": 2},
+    "low-rank-queries": TINY_KIMI | {"q_lora_rank": 8, "moe_renormalize": False, "attention_bias": True},
+    "llama": TINY_LLAMA,
+}
+
+
+def gradient_errors(policy, stock):
+    theirs = dict(stock.named_parameters())
+    trained = [(name, p) for name, p in policy.stock.named_parameters() if p.requires_grad]
+    return {name: relative_error(p.grad, theirs[name].grad) for name, p in trained}
+
+
+@pytest.mark.parametrize(
+    ("variant", "lora", "checkpointing"),
+    [
+        *[(variant, None, False) for variant in VARIANTS],
+        ("kimi", LoraSpec(rank=4, targets=EVERY_LINEAR), True),
+        ("llama", LoraSpec(rank=4), True),
+    ],
+)
+def test_packed_logprobs_and_gradients_match_the_stock_model(variant, lora, checkpointing, device):
+    policy = make_policy(VARIANTS[variant], lora, device=device)
+    move_adapter(policy)
+    stock = oracle(policy)
+    if checkpointing:
+        policy.network.checkpoint_activations()
+
+    scores = policy.network(Batch.pack(EXAMPLES, device), 0.8)
+    expected = stock_logprobs(stock, EXAMPLES, 0.8)
+    upstream = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
+    scores.logprobs.backward(upstream.to(device))
+    expected.backward(upstream)
+
+    assert (scores.logprobs.cpu() - expected).abs().max() < 1e-4
+    assert {name: e for name, e in gradient_errors(policy, stock).items() if not e < 1e-3} == {}
+
+
+def test_every_logit_and_the_entropy_match_the_stock_model():
+    policy = make_policy()
+    (example,) = random_examples((12, 1))
+    every_next_token = [example._replace(tokens=[token]) for token in range(policy.stock.config.vocab_size)]
+    scores = policy.network(Batch.pack(every_next_token, CPU))
+    expected = stock_distributions(policy.stock, example)[0]
+    assert (scores.logprobs - expected).abs().max() < 1e-5
+    assert (scores.entropy + (expected.exp() * expected).sum()).abs().max() < 1e-5
+
+
+def test_packed_rows_equal_the_rows_run_alone(device):
+    network = make_policy(device=device).network
+    alone = torch.cat([network(Batch.pack([example], device)).logprobs for example in EXAMPLES])
+    assert (network(Batch.pack(EXAMPLES, device)).logprobs - alone).abs().max() < 1e-5
+
+
+@pytest.mark.gpu
+def test_in_bf16_a_row_does_not_depend_on_its_neighbours():
+    device = torch.device("cuda")
+    network = make_policy(WIDE_KIMI, dtype=torch.bfloat16, device=device).network
+    first, second = random_examples((20, 50), (2, 30))
+    other = first._replace(prompt=first.prompt[::-1], tokens=first.tokens[::-1])
+    one, two = (network(Batch.pack([neighbour, second], device)).logprobs for neighbour in (first, other))
+    assert torch.equal(one[50:], two[50:])
+
+
+def test_bf16_is_as_close_to_fp32_as_the_stock_model_in_bf16(device):
+    # With every expert active, rounding cannot change the routing of either.
+    policy = make_policy(WIDE_KIMI | {"num_experts": 2}, dtype=torch.bfloat16, device=device)
+    exact, peer = oracle(policy), oracle(policy, torch.bfloat16)
+    ours = policy.network(Batch.pack(EXAMPLES, device)).logprobs
+    expected, theirs = stock_logprobs(exact, EXAMPLES), stock_logprobs(peer, EXAMPLES)
+    for logprobs in (ours, expected, theirs):
+        logprobs.sum().backward()
+
+    def gradients(model):
+        return torch.cat([p.grad.flatten().float().cpu() for p in model.parameters()])
+
+    assert (ours.cpu() - expected).abs().mean() < 1.5 * (theirs - expected).abs().mean()
+    wanted = gradients(exact)
+    assert relative_error(gradients(policy.stock), wanted) < 1.5 * relative_error(gradients(peer), wanted)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_replayed_experts_override_the_router(checkpointing):
+    policy = make_policy()
+    (example,) = random_examples((6, 10))
+    stock, inputs = oracle(policy), torch.tensor(example.prompt + example.tokens[:-1])
+    where = Prefill(Cache(stock.config, 1, 1, torch.float32, CPU), torch.tensor([0]), torch.arange(15))
+    with torch.no_grad():
+        experts = policy.network.prefill(inputs, Packing([15], CPU), where).numpy()
+    # The bias steers only the choice, so replaying the old choice must undo any change to it.
+    for layer in policy.stock.model.layers[1:]:
+        layer.mlp.gate.e_score_correction_bias[:2] += 10
+    if checkpointing:
+        policy.network.checkpoint_activations()
+
+    expected = stock_logprobs(stock, [example])
+    replayed = policy.network(Batch.pack([example._replace(experts=experts)], CPU)).logprobs
+    replayed.sum().backward()
+    expected.sum().backward()
+
+    assert (policy.network(Batch.pack([example], CPU)).logprobs - expected).abs().max() > 1e-2
+    assert (replayed - expected).abs().max() < 1e-5
+    assert all(error < 1e-3 for error in gradient_errors(policy, stock).values())
+
+
+def test_a_saturated_forget_gate_has_finite_gradients():
+    policy = make_policy()
+    policy.stock.model.layers[0].self_attn.forget_gate.dt_bias.data[::2] = 100
+    policy.network(Batch.pack(EXAMPLES, CPU)).logprobs.sum().backward()
+    assert all(p.grad.isfinite().all() for p in policy.network.parameters())
+
+
+def test_the_network_holds_the_stock_parameters_under_their_names():
+    policy = make_policy(lora=LoraSpec())
+    ours, theirs = (model.state_dict(keep_vars=True) for model in (policy.network, policy.stock))
+    assert {name: id(tensor) for name, tensor in ours.items()} == {name: id(t) for name, t in theirs.items()}
+
+
+def test_views_copy_only_what_trains():
+    network = make_policy(lora=LoraSpec(), dtype=torch.bfloat16).network
+    trained = {name for name, p in network.named_parameters() if p.requires_grad}
+    for view in (snapshot(network), CastView(network).network):
+        pairs = zip(network.named_parameters(), view.parameters(), strict=True)
+        assert {name for (name, p), other in pairs if p.data_ptr() != other.data_ptr()} == trained
