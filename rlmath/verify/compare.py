@@ -1,0 +1,174 @@
+"""Whether a whole answer says what the gold says."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rlmath.verify.prose import same_stance, stance
+from rlmath.verify.reading import Answer, Item
+from rlmath.verify.regions import describes_region, same_region
+from rlmath.verify.tree import Node
+from rlmath.verify.values import same_members, same_relation, same_value
+
+# What one side may say of its variables while the other says nothing.
+USUAL_DOMAIN = {"real", "integer", "rational", "positive", "nonnegative"}
+USUAL_CONDITIONS = {"real", "integer"}
+MAX_RENAMED = 3
+
+
+def same_answer(answer: Answer, gold: Answer, question: str | None) -> bool:
+    if not answer.items or not gold.items:
+        return False
+    if stance(gold.tokens):
+        is_empty_set = [item.value for item in answer.items] == [Node("set")]
+        return stance(gold.tokens) == "none" if is_empty_set else same_stance(answer.tokens, gold.tokens)
+    if [item.value for item in gold.items] == [Node("set")] and stance(answer.tokens) == "none":
+        return True
+    if not _agree(answer.domain, gold.domain, USUAL_DOMAIN):
+        return False
+    if not _agree(answer.conditions, gold.conditions, USUAL_CONDITIONS):
+        return False
+    if describes_region(answer) or describes_region(gold):
+        if same_region(answer, gold):
+            return True
+        if len(gold.items) > 1 and ("or" in answer.joiners) != ("or" in gold.joiners):
+            return False
+    return any(_same_items(variant, gold, question) for variant in _with_constants_renamed(answer, gold))
+
+
+def _agree(answer: frozenset[str] | None, gold: frozenset[str] | None, usual: set[str]) -> bool:
+    return answer == gold if answer and gold else (answer or gold or frozenset()) <= usual
+
+
+def _with_constants_renamed(answer: Answer, gold: Answer) -> list[Answer]:
+    """`f(x) = kx for some k` is `f(x) = cx`: the name of a declared constant does not matter."""
+    ours, theirs = _constants(answer), _constants(gold)
+    ours, theirs = ours - theirs, theirs - ours
+    is_declared = answer.conditions is not None or gold.conditions is not None
+    if not is_declared or not 0 < len(ours) == len(theirs) <= MAX_RENAMED:
+        return [answer]
+    if not all(
+        (symbol.text in side.tokens and side.tokens.count(symbol.text) > 1) or side.conditions is None
+        for side, symbols in ((answer, ours), (gold, theirs))
+        for symbol in symbols
+    ):
+        return [answer]
+    renamings = [
+        dict(zip(sorted(ours), order, strict=True)) for order in itertools.permutations(sorted(theirs))
+    ]
+    return [
+        replace(answer, items=tuple(_renamed(item, names) for item in answer.items)) for names in renamings
+    ]
+
+
+def _constants(answer: Answer) -> set[Node]:
+    return {
+        symbol
+        for item in answer.items
+        for symbol in item.value.symbols() - (item.label.symbols() if item.label else set())
+    }
+
+
+def _renamed(item: Item, names: dict[Node, Node]) -> Item:
+    forms = tuple(form.replace(names) for form in item.forms)
+    return Item(item.statement.replace(names), forms, item.label and item.label.replace(names))
+
+
+def _same_items(answer: Answer, gold: Answer, question: str | None) -> bool:
+    def same(a: Item, g: Item) -> bool:
+        return _same_item(a, g, question)
+
+    if len(gold.items) == 1 < len(answer.items) and (point := _as_point(answer, gold.items[0], shortest=3)):
+        return same(point, gold.items[0])
+    if len(answer.items) == 1 < len(gold.items) and (
+        point := _as_point(gold, answer.items[0], shortest=None)
+    ):
+        return same(answer.items[0], point)
+    as_sets = "or" in gold.joiners or ("or" in answer.joiners and not _has_repeats(gold.items))
+    return same_members(answer.items, gold.items, same, as_sets)
+
+
+def _has_repeats(items: Sequence[Item]) -> bool:
+    return len({item.value for item in items}) < len(items)
+
+
+def _as_point(listed: Answer, other: Item, shortest: int | None) -> Item | None:
+    """A bare list is read in order beside `a = 1, b = 2`, or beside a tuple too long to be an interval."""
+    values = tuple(item.value for item in listed.items)
+    is_assignments = other.label is not None and other.label.kind == "tuple"
+    fits = other.value.kind == "tuple" and (is_assignments or (shortest and len(values) >= shortest))
+    is_bare = all(
+        not item.label and len(item.forms) == 1 and item.value.kind != "tuple" for item in listed.items
+    )
+    if not fits or not is_bare or "or" in listed.joiners:
+        return None
+    point = Node("tuple", values, "()")
+    return Item(point, (point,))
+
+
+def _same_item(answer: Item, gold: Item, question: str | None) -> bool:
+    if aligned := _aligned(answer, gold):
+        answer, gold = aligned
+        if all(same_value(form, gold.value, question) for form in (*answer.forms, *gold.forms[:-1])):
+            return True
+    are_equations = all(
+        item.statement.kind == "relation" and item.statement.text == "=" for item in (answer, gold)
+    )
+    if are_equations:
+        return same_relation(answer.statement, gold.statement)
+    return _solves_for_y(answer, gold)
+
+
+def _aligned(answer: Item, gold: Item) -> tuple[Item, Item] | None:
+    """The two with arguments named alike and coordinates in one order, or None if they name different things."""
+    ours, theirs = answer.label, gold.label
+    if ours is None or theirs is None:
+        return _in_usual_order(answer), _in_usual_order(gold)
+    if ours.kind == theirs.kind == "tuple":
+        if set(ours.args) == set(theirs.args):
+            return _in_order(answer, theirs.args), gold
+        return (answer, gold) if not set(ours.args) & set(theirs.args) else None
+    if ours.kind == theirs.kind == "apply" and ours != theirs:
+        names = dict(zip(ours.args, theirs.args, strict=False))
+        are_variables = all(node.kind == "symbol" for node in (*ours.args, *theirs.args))
+        captures = (answer.value.symbols() - set(ours.args)) & set(theirs.args)
+        if captures and are_variables:
+            return None
+        is_same_function = ours.text == theirs.text and len(ours.args) == len(theirs.args)
+        return (_renamed(answer, names), gold) if are_variables and is_same_function else None
+    if ours.kind == theirs.kind == "words":
+        words = set(ours.text.split()), set(theirs.text.split())
+        return (answer, gold) if words[0] <= words[1] or words[1] <= words[0] else None
+    kinds = {ours.kind, theirs.kind}
+    is_graph = "apply" in kinds and Node("symbol", text="y") in (ours, theirs)
+    return (answer, gold) if ours == theirs or is_graph or "words" in kinds else None
+
+
+def _in_usual_order(item: Item) -> Item:
+    """`y = 2, x = 1` is the point (1, 2). Names that are not consecutive letters keep their written order."""
+    names = sorted(item.label.args) if item.label and item.label.kind == "tuple" else []
+    letters = "".join(name.text for name in names)
+    is_run = (
+        letters in "abcdefghijklmnopqrstuv" or letters in "xyz" or len({name.text[0] for name in names}) == 1
+    )
+    return _in_order(item, names) if names and is_run else item
+
+
+def _in_order(item: Item, names: Sequence[Node]) -> Item:
+    assert item.label
+    if (
+        item.value.kind != "tuple"
+        or len(item.forms) > 1
+        or not len(item.value.args) == len(set(names)) == len(names)
+    ):
+        return item
+    values = dict(zip(item.label.args, item.value.args, strict=False))
+    return replace(item, forms=(replace(item.value, args=tuple(values[name] for name in names)),))
+
+
+def _solves_for_y(answer: Item, gold: Item) -> bool:
+    """A formula in x alone gives the curve y = formula, which the gold may write as xy = 6."""
+    x, y = Node("symbol", text="x"), Node("symbol", text="y")
+    is_curve = gold.statement.kind == "relation" and gold.statement.symbols() == {x, y} and not gold.label
+    is_formula = answer.statement == answer.value and answer.value.symbols() == {x}
+    return is_curve and is_formula and same_relation(Node("relation", (y, answer.value), "="), gold.statement)

@@ -1,0 +1,78 @@
+"""The full check of one answer. It runs inside a worker, where time and memory are bounded."""
+
+import re
+
+from rlmath.verify.compare import same_answer
+from rlmath.verify.effort import leaves_work_undone, question_expressions, restates, uses_operator_of_its_own
+from rlmath.verify.limits import TooLarge
+from rlmath.verify.prose import stance
+from rlmath.verify.reading import Answer, read
+from rlmath.verify.tokens import Tokens, Word, is_letter, tokenize
+from rlmath.verify.verdict import Reason
+from rlmath.verify.vocabulary import DOUBT, NEGATION
+
+_ASKS_FOR_A_LIST = re.compile(r"separated by commas|\b(find|determine|list|enter) all\b", re.I)
+_EULER_MINUS_DIGIT = re.compile(r"(?<![\d.])(?!1e)\d+e[-+]\d(?!\d)")
+_CHOICE_WITH_TEXT = re.compile(r"(?:\( ([A-E]) \)|([A-E]) [).:]) (?![-+*/^=,(.]|or\b|and\b)")
+
+
+def judge(answer: str, gold: str, question: str | None, lenient: bool) -> Reason:
+    """Takes a normalized answer and gold."""
+    try:
+        return _judge(answer, gold, question, lenient)
+    except (TooLarge, RecursionError, OverflowError):
+        return Reason.TOO_LARGE
+
+
+def _judge(answer_text: str, gold_text: str, question: str | None, lenient: bool) -> Reason:
+    lists_numbers = bool(question and _ASKS_FOR_A_LIST.search(question))
+    gold = read(
+        tokenize(gold_text, thousands=not lists_numbers, scientific=not _EULER_MINUS_DIGIT.search(gold_text))
+    )
+    if not gold.items:
+        return Reason.UNREADABLE_GOLD
+
+    # What is ambiguous in the answer is read as the gold suggests.
+    tokens = tokenize(answer_text, thousands=len(gold.items) == 1, scientific="e" not in gold.tokens)
+    if tokens == gold.tokens:
+        return Reason.CORRECT
+    asked = question_expressions(question) if question and "=" in tokens else frozenset()
+    answer = read(_choice_or_its_text(tokens, gold), asked)
+
+    must_do_the_work = question is not None and not lenient
+    if must_do_the_work and uses_operator_of_its_own(answer, gold):
+        return Reason.UNEVALUATED
+    if not same_answer(answer, gold, question):
+        return _why_not(answer, gold)
+    if question is not None and must_do_the_work:
+        if restates(answer, gold, question):
+            return Reason.RESTATED
+        if leaves_work_undone(answer, gold):
+            return Reason.UNEVALUATED
+    return Reason.CORRECT
+
+
+def _choice_or_its_text(tokens: Tokens, gold: Answer) -> Tokens:
+    """Of "(C) 12", the letter is graded if the gold is a letter, and the 12 otherwise."""
+    choice = _CHOICE_WITH_TEXT.match(" ".join(tokens))
+    if not choice or _CHOICE_WITH_TEXT.match(" ".join(gold.tokens)):
+        return tokens
+    text = tokens[len(choice[0].split()) :]
+    if any(is_letter(token) and token in "ABCDE" for token in text):
+        return tokens
+    if not re.fullmatch(r"(\( )?[A-E]( \))?", " ".join(gold.tokens)):
+        return text
+    wavers = any(isinstance(token, Word) and token in DOUBT | NEGATION for token in text)
+    return tokens if wavers else [choice[1] or choice[2]]
+
+
+def _why_not(answer: Answer, gold: Answer) -> Reason:
+    if _is_unparsed(gold):
+        return Reason.UNREADABLE_GOLD
+    if "or" in answer.joiners and len(answer.items) > len(gold.items) and r"\{" not in answer.tokens:
+        return Reason.HEDGE
+    return Reason.UNREADABLE_ANSWER if _is_unparsed(answer) or not answer.items else Reason.WRONG
+
+
+def _is_unparsed(answer: Answer) -> bool:
+    return not stance(answer.tokens) and any(item.value.kind == "unparsed" for item in answer.items)

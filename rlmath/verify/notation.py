@@ -1,0 +1,146 @@
+# ruff: noqa: RUF001
+"""Rewrites Unicode, Markdown and LaTeX's many spellings into one small dialect of LaTeX."""
+
+import re
+import unicodedata
+
+GREEK = dict(
+    zip(
+        "αβγδεζηθκλμνξρστφχψωΓΔΘΛΦΩ",
+        ["alpha", "beta", "gamma", "delta", "epsilon", "zeta", "eta", "theta", "kappa", "lambda", "mu", "nu", "xi", "rho", "sigma", "tau", "phi", "chi", "psi", "omega", "Gamma", "Delta", "Theta", "Lambda", "Phi", "Omega"],
+        strict=True,
+    )
+)
+
+# Each form, and the other ways of writing it.
+_SPELLINGS = {
+    "": r"\left \right \big \Big \bigg \Bigg \bigl \bigr \Bigl \Bigr \biggl \biggr \Biggl \Biggr \middle \! "
+    r"\displaystyle \textstyle \limits \boxed \fbox \mathbf \boldsymbol \bm \mathit \underline \bf \rm \it "
+    "\u200b \u2061 \ufeff",
+    " ": r"\, \; \: \> \quad \qquad \enspace \thinspace \space ~ $ \( \) \[ \] `",
+    "-": "− – — ‐ ‑",
+    "*": r"\cdot \times \ast × · ⋅ ∙ ∗",
+    "/": r"\div ÷ ∕ ⁄",
+    ",": "、",
+    ".": "。",
+    ":": r"\colon ∶",
+    "=": r"\equiv ≡",
+    "<": r"\lt",
+    ">": r"\gt",
+    "|": r"\mid \vert \lvert \rvert ∣",
+    "[": r"\lbrack",
+    "]": r"\rbrack",
+    "%": r"\%",
+    "°": r"\degree \textdegree º",
+    "'": "′ ’",
+    r"\{": r"\lbrace",
+    r"\}": r"\rbrace",
+    r"\$": r"\textdollar",
+    r"\frac": r"\dfrac \tfrac \cfrac \nicefrac",
+    r"\binom": r"\dbinom \tbinom",
+    r"\text": r"\textbf \textit \textrm \textsf \texttt \textnormal \textup \emph \mbox \hbox \mathrm \mathsf "
+    r"\operatorname",
+    r"\le": r"\leq \leqslant \leqq ≤ ⩽ ≦",
+    r"\ge": r"\geq \geqslant \geqq ≥ ⩾ ≧",
+    r"\ne": r"\neq ≠",
+    r"\approx": "≈",
+    r"\pm": "±",
+    r"\mp": "∓",
+    r"\pi": "π",
+    r"\infty": "∞",
+    r"\in": "∈",
+    r"\cup": r"\bigcup ∪",
+    r"\cap": "∩",
+    r"\setminus": r"\backslash \smallsetminus ∖",
+    r"\emptyset": r"\varnothing ∅",
+    r"\dots": r"\ldots \cdots \dotsc \dotsb … ⋯",
+    r"\to": r"\rightarrow →",
+    r"\overline": r"\bar",
+    r"\angle": "∠",
+    r"\langle": "⟨",
+    r"\rangle": "⟩",
+    r"\lfloor": "⌊",
+    r"\rfloor": "⌋",
+    r"\lceil": "⌈",
+    r"\rceil": "⌉",
+    r"\sqrt": "√",
+    r"\sqrt[3]": "∛",
+    r"\sqrt[4]": "∜",
+    r"\sum": "∑",
+    r"\int": "∫",
+    r"\bmod": r"\mod",
+    r"\mathbb{R}": r"ℝ \R",
+    r"\mathbb{Z}": r"ℤ \Z",
+    r"\mathbb{N}": r"ℕ \N",
+    r"\mathbb{Q}": r"ℚ \Q",
+    r"\text{for all}": r"\forall ∀",
+    r"\text{or}": r"\lor \vee ∨ 或",
+    r"\text{and}": r"\land \wedge \& ∧ 和 且",
+    r"\text{euros}": r"\euro €",
+    r"\phi": r"\varphi ϕ",
+    r"\epsilon": r"\varepsilon",
+}
+_FORM_OF = {spelling: form for form, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+_FORM_OF |= {letter: f"\\{name}" for letter, name in GREEK.items()} | {"\\ ": " ", "\\\n": " "}
+
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        # Commands whose backslash was read as a string escape somewhere in a data set's history.
+        (r"\f(?=[a-z])", r"\\f"),
+        (r"\x08(?=[a-z])", r"\\b"),
+        (r"\t(?=ext|imes|frac|heta)", r"\\t"),
+        (r"\r(?=ight)", r"\\r"),
+        (r"^ext\{", r"\\text{"),
+        (r"(?<![A-Za-z\\])rac\{", r"\\frac{"),
+        (r"<sup>([^<]*)</sup>", r"^{\1}"),
+        (r"<sub>([^<]*)</sub>", r"_{\1}"),
+        (r"([⁰¹²³⁴-⁹⁺⁻ⁿ]+)", r"^{\1}"),
+        (r"([₀-₉ₙ]+)", r"_{\1}"),
+        (r"([①-⑳])(?=[①-⑳])", r"\1, "),
+        (r"\\(?:left|right)\.|\\(?:[hv]?phantom|hspace|(?:text)?color)(?:\{[^{}]*\}| ?-)", " "),
+        (r"\\\\\[\d+(?:pt|mm|ex|em)\]", r"\\\\"),
+        (r"(?<![\d.])(\d{1,3})((?:(?:,\\! ?|\{,\}|\\,|\\ |[ ~\u2009\u202f])\d{3})+)(?!\d)", None),
+        (r"(?<=\d)\{([.:])\}(?=\d)", r"\1"),
+        (r"(?<=\d)\{,\}(?=\d)", "."),
+        (r"(?<=[\w)])\*\*(?=[\w(-])", "^"),
+        (r"\*\*", " "),
+        (r"\^ ?(?:\\circ\b|\{ ?\\circ ?\}|°|\{°\})", "°"),
+        (r"\^ ?(?:\\prime\b|\{\\prime\})", "'"),
+        (r"\+/-", "±"),
+        (r"<=", "≤"),
+        (r">=", "≥"),
+        (r"(?<![\w)])!=|\\not ?=", "≠"),
+        (r"\.{3,}", "…"),
+    ]
+]
+_UNIT_OF_TEXT = re.compile(r"\\[A-Za-z]+|\\.|[^ -#%-_a-}]", re.S)
+_ROWS = re.compile(r"\\begin\{(aligned|align\*?|gathered)\}(.*)\\end\{\1\}")
+
+
+def normalize(text: str) -> str:
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(_joined_digits if replacement is None else replacement, text)
+    text = " ".join(_UNIT_OF_TEXT.sub(_respelled, text).split())
+    text = _ROWS.sub(lambda rows: rows[2].replace("&", " ").replace("\\\\", " , "), text)
+    return text.strip().rstrip(" .,;")
+
+
+def _joined_digits(groups: re.Match[str]) -> str:
+    """10\\,080 and 10{,}080 are one number."""
+    return re.sub(r"\D", "", groups[0])
+
+
+def _respelled(unit: re.Match[str]) -> str:
+    spelling = unit[0]
+    if spelling not in _FORM_OF:
+        plain = unicodedata.normalize("NFKC", spelling)
+        numerator, slash, denominator = plain.partition("⁄")
+        if slash and denominator:
+            return rf"\frac{{{numerator}}}{{{denominator}}}"
+        spelling = plain
+    form = _FORM_OF.get(spelling, spelling)
+    # A space keeps a new command, or the one before a dropped command, from running into the next letter.
+    runs_on = unit.string[unit.end() : unit.end() + 1].isalpha()
+    is_command = form == "" or (form.startswith("\\") and form[-1].isalpha())
+    return f"{form} " if runs_on and is_command else form

@@ -1,0 +1,74 @@
+"""Answers in words, and the clauses that qualify a formula."""
+
+import re
+from typing import Literal
+
+from rlmath.verify.tokens import Tokens, Word, is_letter, is_number
+from rlmath.verify.vocabulary import DOMAINS, DOUBT, NEGATION, QUALIFIER_FILLER
+
+Stance = Literal["yes", "no", "none"]
+
+_NOTHING = re.compile(
+    r"(there (is|are|exists?) )?no (\w+ ){0,3}(solution|root)s?( exists?)?"
+    r"|(there (is|are|exists?) )?no such .*|no .* exists?|there (do|does) not exist .*"
+    r"|(.* )?(do|does) not exist|none|dne|impossible|empty( set)?"
+)
+_NUMBER_SETS = {
+    "R": {"real"},
+    "Z": {"integer"},
+    "N": {"integer", "positive"},
+    "Q": {"rational"},
+    "C": {"complex"},
+}
+_SIGN_CONDITIONS = {"> 0": {"positive"}, r"\ge 0": {"nonnegative"}, r"\ne 0": {"nonzero"}}
+_MEMBERSHIP = re.compile(r"(?:\\in|in) \\mathbb \{ ([RZNQC]) \}( [_^] (?:\{ )?(?:\+|> 0)(?: \})?)?")
+_COMPARISON = re.compile(r"(?:[<>]|\\[lgn]e) (?:- )?\d+")
+
+
+def stance(tokens: Tokens) -> Stance | None:
+    """Whether the words say yes, no, or that there is no solution. None if they say two of these, or waver."""
+    words = [token for token in tokens if isinstance(token, Word)]
+    if not words or DOUBT.intersection(words) or "?" in tokens:
+        return None
+    opens_a_sentence = tokens[0] == words[0] and (len(tokens) == 1 or tokens[1] in ",.;:!-(")
+    if opens_a_sentence and words[0] in ("yes", "true"):
+        return None if NEGATION.intersection(words) else "yes"
+    if {"yes", "true"}.intersection(words[1:]) and "not" not in words:
+        return None
+    if opens_a_sentence and words[0] in ("no", "false"):
+        says_yes = "yes" in words or (
+            {"exists", "possible"}.intersection(words) and not NEGATION.intersection(words[1:])
+        )
+        return None if says_yes else "no"
+    if not any(map(is_number, tokens)) and "=" not in tokens and _NOTHING.fullmatch(" ".join(words)):
+        return "none"
+    return None
+
+
+def same_stance(answer: Tokens, gold: Tokens) -> bool:
+    """ "No such function exists" is a no, but "no real roots" is not "no integer roots"."""
+    stances = {stance(answer), stance(gold)}
+    if None in stances or ("yes" in stances and len(stances) > 1):
+        return False
+    numbers = [{token for token in tokens if is_number(token)} for tokens in (answer, gold)]
+    if numbers[1] and numbers[0] != numbers[1] and (numbers[0] or "=" in gold):
+        return False
+    domains = [set().union(*(DOMAINS.get(token, ()) for token in tokens)) for tokens in (answer, gold)]
+    return not all(domains) or domains[0] == domains[1]
+
+
+def restrictions(clause: Tokens) -> set[str] | None:
+    """What "for all real x" or "where c > 0" demands of its variables. None if the clause says anything else."""
+    text = " ".join(clause)
+    found: set[str] = set()
+    for membership in _MEMBERSHIP.finditer(text):
+        found |= _NUMBER_SETS[membership[1]] | ({"positive"} if membership[2] else set())
+    text = _MEMBERSHIP.sub("", text)
+    for comparison in _COMPARISON.findall(text):
+        found |= _SIGN_CONDITIONS.get(comparison, {comparison})
+    for token in _COMPARISON.sub("", text).split():
+        if token in DOMAINS:
+            found |= DOMAINS[token]
+        elif not (token in QUALIFIER_FILLER or is_letter(token) or token in ",.()"):
+            return None
+    return found - {"real"} or found
