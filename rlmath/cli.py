@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -83,6 +84,11 @@ def _quiet_libraries() -> None:
     import huggingface_hub.utils
     import transformers.utils.logging
 
+    # An unreachable hub ends in one message of ours, after a dozen of these.
+    retries = re.compile("thrown while requesting|^Retrying in")
+    logging.getLogger("huggingface_hub.utils._http").addFilter(
+        lambda line: not retries.search(line.getMessage())
+    )
     transformers.utils.logging.disable_progress_bar()
     if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
         huggingface_hub.utils.enable_progress_bars()

@@ -77,8 +77,8 @@ def _source(
     seed: int,
 ) -> ModelSource:
     text_config = config.get_text_config()
-    if config.model_type == KIMI_LINEAR and config.hidden_act != "silu":
-        raise UserError(f"Kimi Linear's kernels need hidden_act 'silu', not '{config.hidden_act}'.")
+    if config.model_type == KIMI_LINEAR:
+        _check_kimi_config(config)
     if max(tokenizer.get_vocab().values()) >= text_config.vocab_size:
         raise UserError(
             f"The tokenizer has {len(tokenizer):,} tokens and the model only {text_config.vocab_size:,}. "
@@ -94,6 +94,26 @@ def _source(
         token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])
     }
     return ModelSource(config, tokenizer, frozenset(stop_ids), weights, revision, seed)
+
+
+def _check_kimi_config(config: PreTrainedConfig) -> None:
+    rules = {
+        "hidden_act must be silu": config.hidden_act == "silu",
+        "num_experts_per_token must not exceed num_experts": config.num_experts_per_tok <= config.num_experts,
+        "num_key_value_heads must equal num_attention_heads": (
+            config.num_key_value_heads == config.num_attention_heads
+        ),
+        "each layer must be linear_attention or full_attention": (
+            set(config.layer_types) <= {"linear_attention", "full_attention"}
+        ),
+        # The grouped matrix product needs rows that are aligned to 16 bytes.
+        "hidden_size and moe_intermediate_size must be multiples of 8": (
+            config.hidden_size % 8 == config.moe_intermediate_size % 8 == 0
+        ),
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise UserError(f"In a Kimi Linear config, {rule}.")
 
 
 def _locate(path: str) -> str:

@@ -1,0 +1,77 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from rlmath.config import Recipe
+from rlmath.errors import UserError
+from rlmath.recipe import _dotted_keys, load_recipe
+from rlmath.shipped import RECIPES
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def test_overrides_are_dotted_keys_with_yaml_values():
+    overrides = [
+        "optimizer.learning_rate=1e-4",
+        "model.lora.rank=4",
+        "warm_start=null",
+        "eval.benchmarks=[a, b]",
+    ]
+    recipe = load_recipe("quickstart", overrides)
+    assert (recipe.optimizer.learning_rate, recipe.model.lora.rank, recipe.warm_start) == (1e-4, 4, None)
+    assert [benchmark.source for benchmark in recipe.eval.benchmarks] == ["a", "b"]
+    assert recipe.out == Path("runs/quickstart")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("stpes=3", "Unknown recipe key 'stpes'. Did you mean 'steps'?"),
+        ("eval.evry=3", "Did you mean 'eval.every'?"),
+        ("rolout.samples=3", "Did you mean 'rollout'?"),
+        ("max_grad_norm=1", "Did you mean 'optimizer.max_grad_norm'?"),
+        ("model.lora.rnak=3", "Did you mean 'model.lora.rank'?"),
+        ("rewards=[{function: a, wieght: 1}]", "weight'?"),
+        ("steps=-1", "'steps' is -1: input should be greater"),
+        ("algorithm.name=sft", "'algorithm.name' is 'sft'"),
+        ("model={}", "set model.path"),
+        ("steps", "not of the form key=value"),
+        ("steps.every=1", "'steps' has no keys"),
+        ("eval.benchmarks=[a", "not valid YAML"),
+    ],
+)
+def test_a_mistake_is_explained(override, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_recipe("quickstart", [override])
+
+
+def test_a_repeated_key_is_refused(tmp_path):
+    (tmp_path / "r.yaml").write_text("steps: 1\nseed: 1\nsteps: 2\n")
+    with pytest.raises(UserError, match=r"line 3: .*'steps' is set twice"):
+        load_recipe(tmp_path / "r.yaml")
+
+
+@pytest.mark.parametrize("file", sorted(RECIPES.glob("*.yaml")), ids=lambda file: file.stem)
+def test_a_shipped_recipe_is_found_by_name_and_its_rewards_load(file):
+    from rlmath.scoring import Scorer
+
+    recipe = load_recipe(file.stem)
+    assert recipe == load_recipe(file)
+    Scorer(recipe.rewards)
+
+
+def test_math_small_has_the_size_that_it_promises():
+    from rlmath.model.source import resolve_model
+    from rlmath.model.weights import skeleton
+
+    config = resolve_model(load_recipe("math-small", ["model.tokenizer=null"]).model).config
+    assert config.linear_head_dim == config.v_head_dim == 128
+    assert sum(p.numel() for p in skeleton(config).model.layers.parameters()) >= 20_000_000
+
+
+def test_the_manual_lists_exactly_the_keys_of_the_schema():
+    keys = _dotted_keys(Recipe)
+    leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
+    rows = re.findall(r"^\| `([a-z_.\[\]]+)` \|", (DOCS / "recipes.md").read_text(), re.MULTILINE)
+    assert {row.replace("[]", "") for row in rows} - {"quickstart"} == leaves

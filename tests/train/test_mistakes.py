@@ -1,0 +1,66 @@
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rlmath.errors import UserError
+from rlmath.train import train
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["data.train=sums.jsonl"], "The file sums.jsonl does not exist"),
+        (["warm_start={data: gone.csv, steps: 1}"], "The file gone.csv does not exist"),
+        (["eval.benchmarks=[arithmetic_test, gone.jsonl]"], "The file gone.jsonl does not exist"),
+        (["eval.benchmarks=math_500"], "Did you mean 'math500'?"),
+        (["eval.benchmarks=[arithmetic, arithmetic]"], "Two benchmarks are named 'arithmetic'"),
+        (["rewards=gone.py:reward"], "gone.py"),
+        (["model.path=./gone"], "The model folder ./gone does not exist"),
+        (["model.path=."], "has no config.json"),
+        (["model.config.hiden_size=8"], "Did you mean 'hidden_size'?"),
+        (["model.config.hidden_size=wide"], "hidden_size"),
+        (["model.config.vocab_size=10"], "The tokenizer has 262 tokens"),
+        (["model.config.num_experts=1"], "num_experts_per_token"),
+        (["model.config.num_experts=1000000000"], "The model is too large"),
+        (["model.lora.targets=[gate_up_proj]"], "routed experts and the output head stay frozen"),
+        (["model.lora.targets=[lm_head]"], "'lm_head' cannot take an adapter"),
+        (["data.max_prompt_tokens=5"], "The longest has 8 tokens (arithmetic, row 1). Raise the limit"),
+        (["model.config.model_max_length=12"], "exceed the model's length limit of 12"),
+        (["algorithm.minibatches=13"], "Lower algorithm.minibatches"),
+    ],
+)
+def test_a_mistake_is_caught_before_any_weights_load(recipe, overrides, message, monkeypatch):
+    monkeypatch.setattr("rlmath.model.policy.materialize", lambda *_: pytest.fail("loaded weights"))
+    with pytest.raises(UserError, match=re.escape(message)):
+        train(recipe, overrides)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("eval.evry=1", "Did you mean 'eval.every'?"),
+        ("model.path=lab/model", "hub is unreachable"),
+        ("eval.benchmarks=math500", "hub is unreachable"),
+    ],
+)
+def test_the_command_prints_one_line_and_no_traceback(recipe, override, message, tmp_path):
+    with socket.socket() as hub:
+        # Bound but not listening, so it refuses connections.
+        hub.bind(("127.0.0.1", 0))
+        environment = os.environ | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}",
+            "HF_HOME": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": "0",
+            "NO_PROXY": "127.0.0.1",
+        }
+        command = [sys.executable, "-m", "rlmath", "train", recipe, override]
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("Error: ") and message in line

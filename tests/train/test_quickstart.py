@@ -1,0 +1,52 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+LORA = [
+    "model.lora.targets=[q_proj,k_proj,v_proj,kv_b_proj,o_proj,gate_proj,up_proj,down_proj]",
+    "optimizer.learning_rate=1e-3",
+]
+
+
+def rlmath(*arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "rlmath", *arguments], check=True, stdout=subprocess.PIPE, text=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "overrides"),
+    [
+        pytest.param(False, [], id="cpu"),
+        pytest.param(True, [], id="cuda-full", marks=pytest.mark.gpu),
+        pytest.param(True, LORA, id="cuda-lora", marks=pytest.mark.gpu),
+    ],
+)
+def test_rl_raises_held_out_accuracy_and_the_saved_model_keeps_it(on_gpu, overrides, monkeypatch):
+    if on_gpu:
+        monkeypatch.delenv("ACCELERATE_USE_CPU")
+    output = rlmath("train", "quickstart", *overrides).stdout
+    rows = Path("runs/quickstart/metrics.jsonl").read_text().splitlines()
+    before, after = (json.loads(rows[index])["eval/arithmetic_test/accuracy"] for index in (0, -1))
+    assert after - before >= 0.15
+    assert f"{before:.1%} before RL, {after:.1%} after" in output.splitlines()[-2]
+    assert "runs/quickstart" in output.splitlines()[-1]
+
+    rlmath(
+        "eval",
+        "runs/quickstart/model",
+        "arithmetic_test",
+        "--samples=4",
+        "--max-new-tokens=8",
+        "--out=scores",
+    )
+    results = json.loads(Path("scores/results.json").read_text())["arithmetic_test"]
+    assert results["accuracy"] == pytest.approx(after, abs=0.01)
+    # An oracle for the verifier: on this task a right answer is a matter of spelling.
+    samples = [json.loads(line) for line in Path("scores/arithmetic_test.jsonl").read_text().splitlines()]
+    spelt_right = [sample["response"] == f"\\boxed{{{sample['gold']}}}" for sample in samples]
+    assert len(samples) == 4 * results["problems"]
+    assert results["accuracy"] == pytest.approx(sum(spelt_right) / len(samples), abs=0.01)

@@ -1,0 +1,152 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rlmath.errors import UserError
+from rlmath.recipe import load_recipe
+from rlmath.train import train
+from rlmath.train.experience import task_indices
+from rlmath.train.folder import RunFolder
+from rlmath.train.learner import Learner
+from tests.helpers import TINY_LLAMA
+
+WARM_START = "warm_start={data: arithmetic, steps: 3, batch_size: 4}"
+LLAMA = f"model.config={json.dumps(TINY_LLAMA)}"
+
+
+def metrics(folder, timings=True):
+    rows = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+    return [
+        {k: v for k, v in row.items() if timings or not k.startswith(("time/", "tokens_per"))} for row in rows
+    ]
+
+
+def weights(folder):
+    (file,) = (Path(folder) / "model").glob("*model.safetensors")
+    return load_file(file)
+
+
+def test_a_run_folder_holds_what_the_manual_says(recipe, capsys):
+    folder = train(recipe, ["checkpoint.every=1"])
+    rows = metrics(folder)
+
+    assert [row["step"] for row in rows] == [0, 1, 2, 3, 4]
+    assert [row["step"] for row in rows if "eval/arithmetic_test/accuracy" in row] == [0, 3, 4]
+    assert all(0 < row["reward/mean"] == row["reward/even_tokens"] < 1 for row in rows)
+    assert all(row["grad_norm"] > 0 and row["logprob_gap/max"] < 1e-4 for row in rows[1:])
+    assert rows[1]["kl/reference"] == 0 < rows[4]["kl/reference"]
+    manual = (Path(__file__).parents[2] / "docs/runs.md").read_text()
+    for key in rows[4]:
+        assert f"`{key.replace('arithmetic_test', '<benchmark>').replace('even_tokens', '<name>')}`" in manual
+
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-3", "step-4"]
+    assert len((folder / "evals/step-3/arithmetic_test.jsonl").read_text().splitlines()) == 10
+    assert load_recipe(folder / "recipe.yaml") == load_recipe(recipe, ["checkpoint.every=1"])
+    assert "before RL" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [[], ["model.lora.rank=2", WARM_START], [LLAMA, WARM_START, "algorithm.minibatches=2"]],
+    ids=["full", "lora", "llama"],
+)
+def test_a_run_that_dies_while_saving_resumes_to_the_same_bits(recipe, overrides, monkeypatch):
+    whole = train(recipe, [*overrides, "out=whole"])
+    save = Learner.save
+
+    def die_at_step_4(self, folder):
+        if "step-4" in folder.name:
+            raise KeyboardInterrupt
+        save(self, folder)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Learner, "save", die_at_step_4)
+        train(recipe, overrides)
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-2"]
+    with Path("run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "rew')
+    before = [json.loads(x) for x in Path("run/metrics.jsonl").read_text().splitlines()[:3]]
+
+    resumed = train(recipe, overrides)
+    assert metrics(resumed)[:3] == before
+    assert metrics(resumed, timings=False) == metrics(whole, timings=False)
+    torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("average", ["sequence", "token"])
+def test_the_micro_batch_size_and_evals_do_not_change_training(recipe, average):
+    shared = [f"algorithm.average={average}", "algorithm.epochs=2", "algorithm.minibatches=2", "steps=2"]
+    one = metrics(train(recipe, [*shared, "out=one"]))
+    many = metrics(train(recipe, [*shared, "learner.micro_batch_tokens=20", "eval.every=1"]))
+    assert one[1]["clip_fraction"] > 0
+    for key in ("reward/mean", "grad_norm", "loss", "entropy", "kl/reference", "clip_fraction"):
+        assert many[2][key] == pytest.approx(one[2][key], rel=1e-3, abs=1e-6)
+
+
+def test_two_processes_train_as_one_does(recipe):
+    alone = metrics(train(recipe, ["out=alone", "steps=2"]), timings=False)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port}".split()
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    for overrides in (["steps=2", "learner.micro_batch_tokens=30"], ["steps=1", WARM_START, "out=warm"]):
+        command = [sys.executable, *launch, "-m", "rlmath", "train", recipe, *overrides]
+        subprocess.run(command, env=environment, check=True, timeout=300)
+    for together, expected in zip(metrics("run", timings=False), alone, strict=True):
+        assert together == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    assert metrics("warm")[1]["grad_norm"] > 0
+
+
+def test_the_warm_start_leaves_the_end_tokens_alone(recipe):
+    folder = train(recipe, [WARM_START, "steps=0"])
+    assert json.loads((folder / "warm_start/config.json").read_text())["eos_token_id"] == list(range(30))
+    assert [row["step"] for row in metrics(folder)] == [0]
+
+
+def test_a_reward_gets_whole_groups_and_their_columns(recipe):
+    Path("sums.jsonl").write_text('{"problem": "1+1=", "answer": 2, "solution": "Easy.", "level": 5}\n')
+    Path("spy.py").write_text(
+        "import json\n"
+        "def spy(trainer_state, log_metric, log_extra, **columns):\n"
+        "    json.dump(columns, open('seen.json', 'w'), default=str)\n"
+        "    return [None] * len(columns['completions'])\n"
+    )
+    folder = train(recipe, ["data.train=sums.jsonl", "rewards=spy.py:spy", "steps=1"])
+    seen = json.loads(Path("seen.json").read_text())
+    assert seen["prompts"] == [[{"role": "user", "content": "1+1="}]] * 12
+    assert {message["role"] for (message,) in seen["completions"]} == {"assistant"}
+    expected = {"problem": "1+1=", "answer": "2", "solution": "2", "worked_solution": "Easy.", "level": 5}
+    assert {name: seen[name] for name in expected} == {name: [value] * 12 for name, value in expected.items()}
+    assert metrics(folder)[1]["reward/mean"] is None
+
+
+def test_a_run_can_grow_but_not_change(recipe):
+    train(recipe, ["steps=1"])
+    with pytest.raises(UserError, match=r"a different seed, optimizer\.learning_rate\."):
+        train(recipe, ["seed=1", "optimizer.learning_rate=1"])
+    with RunFolder(Path("run")).claim(load_recipe(recipe)), pytest.raises(UserError, match="Another run"):
+        train(recipe)
+    assert len(metrics(train(recipe, ["steps=2", "eval.limit=2"]))) == 3
+    with pytest.raises(UserError, match="already at step 2"):
+        train(recipe, ["steps=1"])
+
+
+def test_someone_else_s_files_are_left_alone(recipe):
+    recipe = recipe.rename("recipe.yaml")
+    with pytest.raises(UserError, match="not a run folder"):
+        train(recipe, ["out=."])
+
+
+def test_each_epoch_visits_every_problem_once():
+    order = [index for step in range(1, 8) for index in task_indices(7, 3, step, seed=0)]
+    epochs = [tuple(order[start : start + 7]) for start in (0, 7, 14)]
+    assert all(sorted(epoch) == list(range(7)) for epoch in epochs)
+    assert len(set(epochs)) == 3
