@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from rlmath.rewards.accuracy import text_of
-
 from rlmath.verify import final_box
 
 
 def boxed(completions: list[Any], **_: Any) -> list[float]:
-    """1 when the completion commits to one complete, non-empty box outside its reasoning, else 0."""
-    return [float(final_box(text_of(completion)) is not None) for completion in completions]
+    """1 when the last complete box outside the reasoning holds something, else 0."""
+    texts = [turns if isinstance(turns, str) else turns[-1].get("content") or "" for turns in completions]
+    return [float(final_box(text) is not None) for text in texts]

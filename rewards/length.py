@@ -5,7 +5,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from rlmath.rewards.accuracy import accuracy
+from rlmath.rewards.accuracy import accuracy  # type: ignore[import-not-found]
 
 
 def k15_length(

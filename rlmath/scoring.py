@@ -11,7 +11,7 @@ import sys
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache
@@ -108,6 +108,7 @@ class _Call:
         arguments = self._arguments()
         try:
             output = reward.function(**arguments)
+            output = list(output) if isinstance(output, Iterator) else output
         except Exception as error:
             self.output.set_exception(error)
         else:

@@ -15,6 +15,7 @@ from rlmath.verify.limits import TooLarge
 
 DIGITS = 60
 TOLERANCE = 1e-30
+FAR_LEFT = sp.Float(-(10**10), DIGITS)
 MAX_RESIDUES = 120
 
 _STEPS = (sp.floor, sp.ceiling, sp.Mod)
@@ -40,6 +41,13 @@ def equal(a: Any, b: Any) -> bool:
             return True
         raise TooLarge
     if any(_differ_at(point, a, b) for point in _points(a.free_symbols | b.free_symbols)):
+        return False
+    # A root can hide a change of sign far from the origin, as in the root of x^2 + 200x + 10000.
+    takes_roots = any(
+        power.base.free_symbols and power.exp.is_Rational and power.exp.q > 1
+        for power in difference.atoms(sp.Pow)
+    )
+    if takes_roots and _differ_at(dict.fromkeys(a.free_symbols | b.free_symbols, FAR_LEFT), a, b):
         return False
     return _is_zero(difference)
 
@@ -87,21 +95,17 @@ def _differ_at(point: Point, a: Any, b: Any) -> bool:
 
 def _number_at(point: Point, expression: Any) -> Any:
     """The value, or None where it is undefined. Inner parts go first, so that none blows up unnoticed."""
-    if expression.is_Atom:
-        return (
-            point.get(expression, expression).evalf(DIGITS)
-            if not expression.is_integer
-            else point.get(expression, expression)
-        )
+    if expression in point or expression.is_Integer:
+        return point.get(expression, expression)
     if isinstance(expression, AppliedUndef | sp.Sum | sp.Product | sp.Integral | sp.Piecewise):
         return None
-    if expression.is_number and isinstance(expression, _STEPS):
-        return None
+    if expression.is_number:
+        return expression.evalf(DIGITS)
     args = [_number_at(point, arg) for arg in expression.args]
     if any(arg is None for arg in args):
         return None
     takes_root = expression.is_Pow and not args[1].is_Integer
-    if point and (takes_root or isinstance(expression, sp.log)) and args[0].is_negative:
+    if (takes_root or isinstance(expression, sp.log)) and args[0].is_negative:
         return None
     grows_with = args[1:] if expression.is_Pow else args if expression.is_Function else []
     if not isinstance(expression, sp.log | sp.Abs) and any(abs(arg) > 10**12 for arg in grows_with):
@@ -116,6 +120,12 @@ def _number_at(point: Point, expression: Any) -> Any:
 
 
 def _is_zero(difference: Any) -> bool:
+    if difference.is_number and difference.is_zero is False:
+        return False
+    if not difference.has(sp.Function, *_PIECEWISE) and all(
+        _is_whole_power(power) for power in difference.atoms(sp.Pow)
+    ):
+        return bool(sp.expand(difference) == 0)  # a polynomial, for which this is the last word
     if difference.has(*_STEPS) and difference.free_symbols:
         return _is_zero_on_each_residue(difference)
     if not difference.has(*_PIECEWISE):
@@ -125,6 +135,10 @@ def _is_zero(difference: Any) -> bool:
         }
         difference = difference.xreplace(positive)
     return any(proves(difference) for proves in _PROOFS)
+
+
+def _is_whole_power(power: Any) -> bool:
+    return bool(power.exp.is_Integer and power.exp > 0)
 
 
 def _is_zero_on_each_residue(difference: Any) -> bool:

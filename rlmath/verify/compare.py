@@ -36,29 +36,25 @@ def same_answer(answer: Answer, gold: Answer, question: str | None) -> bool:
     return any(_same_items(variant, gold, question) for variant in _with_constants_renamed(answer, gold))
 
 
-def _agree(answer: frozenset[str] | None, gold: frozenset[str] | None, usual: set[str]) -> bool:
-    return answer == gold if answer and gold else (answer or gold or frozenset()) <= usual
+def _agree(answer: set[str] | None, gold: set[str] | None, usual: set[str]) -> bool:
+    return answer == gold if answer and gold else (answer or gold or set()) <= usual
 
 
 def _with_constants_renamed(answer: Answer, gold: Answer) -> list[Answer]:
     """`f(x) = kx for some k` is `f(x) = cx`: the name of a declared constant does not matter."""
-    ours, theirs = _constants(answer), _constants(gold)
-    ours, theirs = ours - theirs, theirs - ours
-    is_declared = answer.conditions is not None or gold.conditions is not None
-    if not is_declared or not 0 < len(ours) == len(theirs) <= MAX_RENAMED:
+    ours, theirs = _constants(answer) - _constants(gold), _constants(gold) - _constants(answer)
+    if not 0 < len(ours) == len(theirs) <= MAX_RENAMED:
         return [answer]
-    if not all(
-        (symbol.text in side.tokens and side.tokens.count(symbol.text) > 1) or side.conditions is None
-        for side, symbols in ((answer, ours), (gold, theirs))
-        for symbol in symbols
-    ):
+    if not (_declares(answer, ours) or _declares(gold, theirs)):
         return [answer]
-    renamings = [
-        dict(zip(sorted(ours), order, strict=True)) for order in itertools.permutations(sorted(theirs))
-    ]
+    renamings = [dict(zip(sorted(ours), order, strict=True)) for order in itertools.permutations(theirs)]
     return [
         replace(answer, items=tuple(_renamed(item, names) for item in answer.items)) for names in renamings
     ]
+
+
+def _declares(answer: Answer, symbols: set[Node]) -> bool:
+    return {symbol.text for symbol in symbols} <= answer.declared
 
 
 def _constants(answer: Answer) -> set[Node]:
@@ -78,6 +74,8 @@ def _same_items(answer: Answer, gold: Answer, question: str | None) -> bool:
     def same(a: Item, g: Item) -> bool:
         return _same_item(a, g, question)
 
+    if len(answer.items) != len(gold.items):
+        answer, gold = _without_numbering(answer, gold), _without_numbering(gold, answer)
     if len(gold.items) == 1 < len(answer.items) and (point := _as_point(answer, gold.items[0], shortest=3)):
         return same(point, gold.items[0])
     if len(answer.items) == 1 < len(gold.items) and (
@@ -86,6 +84,18 @@ def _same_items(answer: Answer, gold: Answer, question: str | None) -> bool:
         return same(answer.items[0], point)
     as_sets = "or" in gold.joiners or ("or" in answer.joiners and not _has_repeats(gold.items))
     return same_members(answer.items, gold.items, same, as_sets)
+
+
+def _without_numbering(answer: Answer, other: Answer) -> Answer:
+    """Beside a list of numbers, `x_1 = 3, x_2 = 5` is a list of roots in no order, not a point."""
+    first = answer.items[0]
+    names = first.label.args if first.label and first.label.kind == "tuple" else ()
+    is_numbered = len({name.text.partition("_")[0] for name in names}) == 1 and names[0].kind == "symbol"
+    if not is_numbered or len(answer.items) > 1 or first.value.kind != "tuple":
+        return answer
+    if len(other.items) == 1 or other.items[0].value.kind == "tuple":
+        return answer
+    return replace(answer, items=tuple(Item(root, (root,)) for root in first.value.args))
 
 
 def _has_repeats(items: Sequence[Item]) -> bool:
@@ -120,7 +130,7 @@ def _same_item(answer: Item, gold: Item, question: str | None) -> bool:
 
 
 def _aligned(answer: Item, gold: Item) -> tuple[Item, Item] | None:
-    """The two with arguments named alike and coordinates in one order, or None if they name different things."""
+    """The two with arguments named alike and coordinates in one order. None if their labels disagree."""
     ours, theirs = answer.label, gold.label
     if ours is None or theirs is None:
         return _in_usual_order(answer), _in_usual_order(gold)

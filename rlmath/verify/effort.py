@@ -17,6 +17,12 @@ from rlmath.verify.values import same_value
 
 _MATH = re.compile(r"\$\$(.+?)\$\$|(?<!\\)\$(.+?)(?<!\\)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.S)
 _ASKS_FOR_ANOTHER_FORM = re.compile(r"\b(express|convert|write|rewrite|simplif|reduce|as an? )", re.I)
+_ASKS_TO_EXPAND = re.compile(r"\b(expand|multiply out)", re.I)
+_ASKS_TO_FACTOR = re.compile(r"(^|[.$] |completely |fully )factor(ize|ise)?\b", re.I | re.M)
+_PROSE = re.compile(
+    r"(?<![\\A-Za-z{])(?!sqrt|sin\b|cos\b|tan\b|log\b)[A-Za-z]{3,}|\b(?:a[nst]|o[fn]|do|so|we)\b"
+    r"|[.:?](?:\s|$)|[\u4e00-\u9fff]"
+)
 _IN_WORDS = {"plus": "+", "minus": "-", "times": "*", "divided by": "/", "squared": "^2", "cubed": "^3"}
 
 
@@ -27,7 +33,7 @@ def question_expressions(question: str) -> frozenset[Node]:
     prose = _MATH.sub(" ; ", question)
     for word, sign in _IN_WORDS.items():
         prose = re.sub(rf"\b{word}\b", sign, prose)
-    spans += re.split(r"(?<![\\A-Za-z{])(?!sqrt|sin\b|cos\b|tan\b|log\b)[A-Za-z]{3,}|[.:?](?:\s|$)", prose)
+    spans += _PROSE.split(prose)
     expressions = set()
     for span in spans:
         tokens = [token for token in tokenize(normalize(span)) if token != "&"]
@@ -50,59 +56,69 @@ def uses_operator_of_its_own(answer: Answer, gold: Answer) -> bool:
 
 def restates(answer: Answer, gold: Answer, question: str) -> bool:
     """Whether an answer that equals the gold is built on one of the question's own expressions."""
-    given = set(question_expressions(question))
-    given |= {member for node in given if node.kind == "relation" for member in node.args}
     gold_forms = {canonical(node) for item in gold.items for node in (item.statement, *item.forms)}
-    gold_parts = {part for form in gold_forms for part in form.walk()}
+    gold_pieces = {piece for form in gold_forms for piece in form.walk()}
     converts = bool(_ASKS_FOR_ANOTHER_FORM.search(question))
-    given = {node for node in given if canonical(node) not in gold_parts and _takes_work(node, converts)}
+    given = set(map(canonical, question_expressions(question)))
+    given |= {member for node in given if node.kind == "relation" for member in node.args}
+    given = {node for node in given - gold_pieces if _takes_work(node, converts)}
     for item in answer.items:
-        if item.statement.kind == "relation" and canonical(item.statement) in gold_forms:
+        if gold_forms.intersection(map(canonical, (item.statement, *item.forms))):
             continue
-        is_equation = any(len(other.forms) > 1 for other in gold.items) or len(item.forms) > 1
-        if is_equation and _is_true_equation(item) and canonical(item.statement) in map(canonical, given):
+        if _is_about_variables(item) and canonical(item.statement) in given:
             return True
-        if any(canonical(form) in gold_forms for form in item.forms):
-            continue
-        if any(_is_built_on(part, node, gold) for part in _parts(item.value) for node in given):
+        if any(_is_built_on(part, node, _all_parts(gold)) for part in _parts(item.value) for node in given):
             return True
     return False
 
 
-def leaves_work_undone(answer: Answer, gold: Answer) -> bool:
-    """Arithmetic where the gold has plain numbers, an equation where it has a solution, or another unit."""
-    golds = [item.value for item in gold.items]
-    plain = [part for value in golds for part in _parts(value) if _is_plain_number(part)]
-    for item in answer.items:
-        for part in _parts(min(item.forms, key=_has_arithmetic)):
-            if _has_arithmetic(part) and any(same_value(part, value, None) for value in plain):
-                return True
-        if (
-            _is_unsolved(item)
-            and not any(map(_is_unsolved, gold.items))
-            and not any(g.symbols() for g in _bounds(golds))
-        ):
-            return True
-    units = [
-        {item.value.text for item in side.items if item.value.kind == "quantity"} for side in (answer, gold)
-    ]
-    return all(units) and any(all(conversion(ours, theirs) != 1 for theirs in units[1]) for ours in units[0])
+def leaves_work_undone(answer: Answer, gold: Answer, question: str) -> bool:
+    """Whether an answer that equals the gold stops short of the last step that the gold took."""
+    numbers = list(filter(_is_plain_number, _all_parts(gold)))
+    # One finished form is enough: 26 + 45 = 71 has done the work.
+    parts = [part for item in answer.items for part in _parts(min(item.forms[::-1], key=_has_arithmetic))]
+    if any(_has_arithmetic(part) and same_value(part, plain, None) for part in parts for plain in numbers):
+        return True
+    if any(part.has("numeral") for part in parts) and not any(part.has("numeral") for part in numbers):
+        return any(same_value(part, plain, None) for part in parts for plain in numbers)
+    if all(map(_is_solved, gold.items)) and any(map(_is_unsolved, answer.items)):
+        return True
+    for asks, is_unfinished in ((_ASKS_TO_EXPAND, _has_brackets), (_ASKS_TO_FACTOR, _is_sum)):
+        if asks.search(question) and any(map(is_unfinished, parts)):
+            return not any(map(is_unfinished, _all_parts(gold)))
+    ours, theirs = (
+        {i.value.text for i in side.items if i.value.kind == "quantity"} for side in (answer, gold)
+    )
+    return bool(theirs) and any(all(conversion(unit, other) != 1 for other in theirs) for unit in ours)
 
 
-def _is_true_equation(item: Item) -> bool:
+def _is_about_variables(item: Item) -> bool:
     return item.statement.kind == "relation" and bool(item.statement.symbols())
 
 
-def _bounds(values: list[Node]) -> list[Node]:
-    return [part for value in values for part in _parts(value) if part.kind != "symbol" or part is value]
+def _is_solved(item: Item) -> bool:
+    """A number, a set of numbers, or one variable alone beside numbers."""
+    return len(item.value.symbols()) <= (item.value.kind == "relation") and not _is_unsolved(item)
 
 
 def _is_unsolved(item: Item) -> bool:
     """An equation or inequality in which no variable stands alone."""
-    if item.label or not _is_true_equation(item):
+    if item.label or not _is_about_variables(item):
         return False
-    is_identity = len(item.forms) > 1 and same_value(item.forms[0], item.value, None)
-    return not is_identity and not any(member.kind == "symbol" for member in item.statement.args)
+    return not any(member.kind in ("symbol", "apply") for member in item.statement.args)
+
+
+def _is_sum(node: Node) -> bool:
+    return node.kind == "add"
+
+
+def _has_brackets(node: Node) -> bool:
+    products = [part for part in node.walk() if part.kind in ("multiply", "power")]
+    return any(_is_sum(unsigned(factor)) and factor.symbols() for part in products for factor in part.args)
+
+
+def _all_parts(answer: Answer) -> list[Node]:
+    return [part for item in answer.items for part in _parts(item.value)]
 
 
 def _parts(node: Node) -> list[Node]:
@@ -122,20 +138,36 @@ def _takes_work(node: Node, converts: bool) -> bool:
         with suppress(NotAValue):
             value = evaluate(node)
             return converts or value.q == 1 or value.q != int(node.args[1].text)
-    return converts or not _is_plain_number(node)
+    return converts or node.kind in ("numeral", "repeating") or not _is_plain_number(node)
 
 
-def _is_built_on(part: Node, given: Node, gold: Answer) -> bool:
-    golds = [value for item in gold.items for value in _parts(item.value)]
-    if canonical(part) in map(canonical, golds):
+def _is_built_on(part: Node, given: Node, golds: list[Node]) -> bool:
+    if _last_step(part) in map(_last_step, golds):
         return False
-    if _contains(canonical(part), canonical(given)):
-        return any(same_value(given, value, None) for value in golds)
+    if _contains(canonical(part), given) or _last_step(given) in map(_last_step, part.walk()):
+        return any(same_value(given, gold, None) for gold in golds)
     # sympy collects like terms and cancels equal factors, which sees through any padding of that kind.
-    if given.symbols() and part.symbols() >= given.symbols() and not given.has("operator"):
-        with suppress(NotAValue, TooLarge):
-            return bool(evaluate(part) == evaluate(given) and evaluate(given) not in map(evaluate, golds))
+    if given.symbols() and part.symbols() >= given.symbols():
+        return bool(_value(part) == _value(given) and _value(given) not in map(_value, golds))
     return False
+
+
+def _last_step(node: Node) -> tuple[object, ...]:
+    """The outermost operation and the values it works on, which 45^{1/2} and the root of 45 + 0 share."""
+    if node.kind == "number":
+        return (node.kind, _value(node))
+    if (node.kind, node.text) == ("function", "root"):
+        node = Node("power", (node.args[0], Node("divide", (number("1"), node.args[1]))))
+    values = list(map(_value, node.args))
+    return (node.kind, node.text, Counter(values) if node.kind in ("add", "multiply") else values)
+
+
+def _value(node: Node) -> object:
+    """The value, or the tree itself where that would be costly or impossible to find."""
+    with suppress(NotAValue, TooLarge, TypeError, ValueError):
+        if not node.has("operator"):
+            return evaluate(node)
+    return canonical(node)
 
 
 def _contains(whole: Node, piece: Node) -> bool:
@@ -148,11 +180,10 @@ def _contains(whole: Node, piece: Node) -> bool:
 
 def _is_plain_number(node: Node) -> bool:
     node = unsigned(node)
-    if node.kind in ("divide", "percent", "degrees"):
-        return all(
-            unsigned(arg).kind == "number" or (node.kind != "divide" and _is_plain_number(arg))
-            for arg in node.args
-        )
+    if node.kind == "divide":
+        return all(unsigned(arg).kind == "number" for arg in node.args)
+    if node.kind in ("percent", "degrees"):
+        return _is_plain_number(node.args[0])
     return node.kind in ("number", "mixed", "repeating", "numeral")
 
 
@@ -164,6 +195,8 @@ def _has_arithmetic(node: Node) -> bool:
         return not (
             is_scientific and scale.args[0] == number("10") and unsigned(scale.args[1]).kind == "number"
         )
-    if node.kind == "divide" and any(arg.has("divide") for arg in node.args):
-        return True
+    if node.kind == "divide":  # dividing by a fraction is multiplying
+        inverts = any(part.kind == "power" and part.args[1].kind == "negate" for part in node.args[1].walk())
+        if inverts or any(arg.has("divide") for arg in node.args):
+            return True
     return node.kind == "add" or any(map(_has_arithmetic, node.args))

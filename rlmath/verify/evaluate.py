@@ -15,7 +15,8 @@ from rlmath.verify.tree import Node, unsigned
 # By convention these letters count things, which (-1)^n and floor(n/2) depend on.
 INTEGER_LETTERS = ("k", "m", "n")
 # A giant is named by the nearest multiple of this, so that 2 * 2^N and 2^(N+1) share a name.
-GIANT_STEP = 1024
+# It is a prime, to keep round numbers away from the halfway points.
+GIANT_STEP = 1009
 MAX_TERMS = 1000
 
 
@@ -179,8 +180,6 @@ def _operator(node: Node) -> Any:
             raise NotAValue
         return matrix.det()
     body, variable, *bounds = map(evaluate, node.args)
-    if node.text == "int" and not bounds:
-        raise NotAValue
     if any(bound.is_Rational and abs(bound) > MAX_TERMS for bound in bounds) or _nests_operators(node):
         raise TooLarge
     if node.text == "lim":
@@ -195,7 +194,8 @@ def _nests_operators(node: Node) -> bool:
 
 
 _FUNCTIONS: dict[str, tuple[int | None, Callable[..., Any]]] = {
-    **{name: (1, getattr(sp, name)) for name in ["sin", "cos", "tan", "cot", "sec", "csc", "sinh", "cosh", "tanh", "floor"]},
+    **{name: (1, getattr(sp, name)) for name in ("sin", "cos", "tan", "cot", "sec", "csc")},
+    **{name: (1, getattr(sp, name)) for name in ("sinh", "cosh", "tanh", "floor")},
     **{f"arc{name}": (1, getattr(sp, f"a{name}")) for name in ("sin", "cos", "tan", "cot")},
     "exp": (1, lambda x: power(sp.E, x)),
     "ln": (1, sp.log),

@@ -19,9 +19,9 @@ _ONLY_SEPARATORS = re.compile(r"(?:[\s,;/|.()-]|\d[.)]|and\b|also\b)*")
 _CORRECTION = re.compile(r"\b(?:wait|actually|correct\w*|mistake|wrong|error|rather|instead|oops|no,)")
 _DOUBT = r"maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may)(?: \w+)? be|can also be"
 _OFFERS_ANOTHER = re.compile(
-    rf"\b(?:{_DOUBT}|either|(?:an)?other (?:possib|option|answer|candidate|guess)\w*|alternative|guess"
+    rf"\b(?:{_DOUBT}|either|alternative|guess|(?:an)?other (?:possib|option|answer|candidate)[\w ]* (?:is|be)"
     r"|(?:equally|also) (?:possible|likely|plausible)|failing that|if not|versus|vs)\b"
-    r"|\bor\b(?:\W+\w+){0,4}\W*$|或"
+    r"|\bor\b(?:\W+(?:else|even|just|it|is|the|final|answer|we|get|have|\w))*\W*$|或"
 )
 _OPENS_AN_ALTERNATIVE = re.compile(r"\W*(?:or\b(?! rather| equivalently)|(?:if|unless)\b[^.]*$)")
 _NAMED = re.compile(r"(?<![\w+*/^-])([a-z]) ?= ?$")

@@ -34,6 +34,8 @@ def _judge(answer_text: str, gold_text: str, question: str | None, lenient: bool
 
     # What is ambiguous in the answer is read as the gold suggests.
     tokens = tokenize(answer_text, thousands=len(gold.items) == 1, scientific="e" not in gold.tokens)
+    if ":" in gold.tokens:
+        tokens = [":" if token == "to" else token for token in tokens]
     if tokens == gold.tokens:
         return Reason.CORRECT
     asked = question_expressions(question) if question and "=" in tokens else frozenset()
@@ -47,7 +49,7 @@ def _judge(answer_text: str, gold_text: str, question: str | None, lenient: bool
     if question is not None and must_do_the_work:
         if restates(answer, gold, question):
             return Reason.RESTATED
-        if leaves_work_undone(answer, gold):
+        if leaves_work_undone(answer, gold, question):
             return Reason.UNEVALUATED
     return Reason.CORRECT
 

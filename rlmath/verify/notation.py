@@ -4,19 +4,17 @@
 import re
 import unicodedata
 
-GREEK = dict(
-    zip(
-        "αβγδεζηθκλμνξρστφχψωΓΔΘΛΦΩ",
-        ["alpha", "beta", "gamma", "delta", "epsilon", "zeta", "eta", "theta", "kappa", "lambda", "mu", "nu", "xi", "rho", "sigma", "tau", "phi", "chi", "psi", "omega", "Gamma", "Delta", "Theta", "Lambda", "Phi", "Omega"],
-        strict=True,
-    )
-)
+GREEK = {
+    letter: unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
+    for letter in "αβγδεζηθκλμνξρστφχψω"
+}
+GREEK |= {letter.upper(): name.title() for letter, name in GREEK.items() if letter in "γδθλφω"}
 
 # Each form, and the other ways of writing it.
 _SPELLINGS = {
     "": r"\left \right \big \Big \bigg \Bigg \bigl \bigr \Bigl \Bigr \biggl \biggr \Biggl \Biggr \middle \! "
     r"\displaystyle \textstyle \limits \boxed \fbox \mathbf \boldsymbol \bm \mathit \underline \bf \rm \it "
-    "\u200b \u2061 \ufeff",
+    "\u200b \u2061 \ufeff 个 种",
     " ": r"\, \; \: \> \quad \qquad \enspace \thinspace \space ~ $ \( \) \[ \] `",
     "-": "− – — ‐ ‑",
     "*": r"\cdot \times \ast × · ⋅ ∙ ∗",
@@ -38,8 +36,8 @@ _SPELLINGS = {
     r"\$": r"\textdollar",
     r"\frac": r"\dfrac \tfrac \cfrac \nicefrac",
     r"\binom": r"\dbinom \tbinom",
-    r"\text": r"\textbf \textit \textrm \textsf \texttt \textnormal \textup \emph \mbox \hbox \mathrm \mathsf "
-    r"\operatorname",
+    r"\text": r"\textbf \textit \textrm \textsf \texttt \textnormal \textup \emph \mbox \hbox \mathrm "
+    r"\mathsf \operatorname",
     r"\le": r"\leq \leqslant \leqq ≤ ⩽ ≦",
     r"\ge": r"\geq \geqslant \geqq ≥ ⩾ ≧",
     r"\ne": r"\neq ≠",
@@ -76,7 +74,8 @@ _SPELLINGS = {
     r"\text{for all}": r"\forall ∀",
     r"\text{or}": r"\lor \vee ∨ 或",
     r"\text{and}": r"\land \wedge \& ∧ 和 且",
-    r"\text{euros}": r"\euro €",
+    "€": r"\euro",
+    "£": r"\pounds",
     r"\phi": r"\varphi ϕ",
     r"\epsilon": r"\varepsilon",
 }

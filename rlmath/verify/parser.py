@@ -29,7 +29,7 @@ class ParseError(Exception):
 
 
 def parse(tokens: Tokens) -> Node:
-    parser = _Parser(tokens)
+    parser = _Parser(["{", *tokens, "}"] if {r"\over", r"\choose"} & {*tokens} else tokens)
     node = parser.relation()
     parser.expect("")
     return node
@@ -142,7 +142,7 @@ class _Parser:
         node = self.atom()
         while sign := self.accept("^", "!", "%", "°"):
             if sign == "^":
-                node = Node("power", (node, self.exponent()))
+                node = _power(node, self.exponent())
             elif sign == "!":
                 node = call("double_factorial" if self.accept("!") else "factorial", node)
             else:
@@ -355,12 +355,13 @@ class _Parser:
 
     def operator(self, name: str) -> Node:
         if name == "int":
-            bounds = (self.script(), self.expect("^") and self.script()) if self.accept("_") else ()
+            self.expect("_")
+            lower, _, upper = self.script(), self.expect("^"), self.script()
             self.integrals += 1
             body = self.sum()
             self.integrals -= 1
             self.expect("d")
-            return Node("operator", (body, self.script(), *filter(None, bounds)), name)
+            return Node("operator", (body, self.script(), lower, upper), name)
         self.expect("_")
         self.expect("{")
         variable = self.script()
@@ -387,6 +388,12 @@ class _Parser:
 
 def _combined(kind: Kind, parts: tuple[Node, ...]) -> Node:
     return parts[0] if len(parts) == 1 else Node(kind, parts)
+
+
+def _power(base: Node, exponent: Node) -> Node:
+    if base.kind == "matrix" and exponent == Node("symbol", text="T"):
+        return _matrix(list(zip(*(row.args for row in base.args), strict=True)))
+    return Node("power", (base, exponent))
 
 
 def _variable(name: str) -> Node:

@@ -13,6 +13,7 @@ _NOTHING = re.compile(
     r"|(there (is|are|exists?) )?no such .*|no .* exists?|there (do|does) not exist .*"
     r"|(.* )?(do|does) not exist|none|dne|impossible|empty( set)?"
 )
+_SOMETHING = re.compile(r"such .* exists?|there (is|are|exists?) such .*|it is possible")
 _NUMBER_SETS = {
     "R": {"real"},
     "Z": {"integer"},
@@ -26,27 +27,26 @@ _COMPARISON = re.compile(r"(?:[<>]|\\[lgn]e) (?:- )?\d+")
 
 
 def stance(tokens: Tokens) -> Stance | None:
-    """Whether the words say yes, no, or that there is no solution. None if they say two of these, or waver."""
+    """Whether the words say yes, no, or that there is no solution. None if they waver."""
     words = [token for token in tokens if isinstance(token, Word)]
-    if not words or DOUBT.intersection(words) or "?" in tokens:
+    if not words or DOUBT & words or "?" in tokens:
         return None
-    opens_a_sentence = tokens[0] == words[0] and (len(tokens) == 1 or tokens[1] in ",.;:!-(")
-    if opens_a_sentence and words[0] in ("yes", "true"):
-        return None if NEGATION.intersection(words) else "yes"
-    if {"yes", "true"}.intersection(words[1:]) and "not" not in words:
+    first, rest = words[0], set(words[1:])
+    affirms = "yes" in rest or (bool(rest & {"true", "exists", "possible"}) and not NEGATION & rest)
+    if tokens[0] == first and (len(tokens) == 1 or tokens[1] in ",.;:!-("):
+        if first in ("yes", "true"):
+            return None if NEGATION & rest else "yes"
+        if first in ("no", "false"):
+            return None if affirms else "no"
+    if any(map(is_number, tokens)) or "=" in tokens or rest & {"yes", "true"}:
         return None
-    if opens_a_sentence and words[0] in ("no", "false"):
-        says_yes = "yes" in words or (
-            {"exists", "possible"}.intersection(words) and not NEGATION.intersection(words[1:])
-        )
-        return None if says_yes else "no"
-    if not any(map(is_number, tokens)) and "=" not in tokens and _NOTHING.fullmatch(" ".join(words)):
+    if _NOTHING.fullmatch(" ".join(words)):
         return "none"
-    return None
+    return "yes" if _SOMETHING.fullmatch(" ".join(words)) and not NEGATION & words else None
 
 
 def same_stance(answer: Tokens, gold: Tokens) -> bool:
-    """ "No such function exists" is a no, but "no real roots" is not "no integer roots"."""
+    """That "no such function exists" is a no, but "no real roots" is not "no integer roots"."""
     stances = {stance(answer), stance(gold)}
     if None in stances or ("yes" in stances and len(stances) > 1):
         return False
@@ -58,7 +58,7 @@ def same_stance(answer: Tokens, gold: Tokens) -> bool:
 
 
 def restrictions(clause: Tokens) -> set[str] | None:
-    """What "for all real x" or "where c > 0" demands of its variables. None if the clause says anything else."""
+    """What "for all real x" or "where c > 0" demands of its variables. None if it says anything else."""
     text = " ".join(clause)
     found: set[str] = set()
     for membership in _MEMBERSHIP.finditer(text):

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from rlmath.verify.limits import MAX_ITEMS, TooLarge
 from rlmath.verify.parser import ParseError, parse
-from rlmath.verify.prose import restrictions
-from rlmath.verify.tokens import Tokens, Word, is_letter, is_number, is_wrapped, top_level
+from rlmath.verify.prose import restrictions, stance
+from rlmath.verify.tokens import Tokens, Word, is_letter, is_wrapped, top_level
 from rlmath.verify.tree import Node, constant, number
 from rlmath.verify.units import read_unit
-from rlmath.verify.vocabulary import COPULAS, FILLER, MODIFIERS, QUALIFIER_OPENERS
+from rlmath.verify.vocabulary import COPULAS, CURRENCIES, FILLER, MODIFIERS, QUALIFIER_OPENERS
 
 MAX_SIGN_CHOICES = 4
 
@@ -38,12 +38,16 @@ class Answer:
     items: tuple[Item, ...]
     joiners: frozenset[str]  # "or" also where the items were written as a set
     # What qualifying clauses demand of a function's argument, and of other variables. None without a clause.
-    domain: frozenset[str] | None
-    conditions: frozenset[str] | None
+    domain: set[str] | None
+    conditions: set[str] | None
+    declared: set[str]  # the variables that those clauses name
 
 
 def read(tokens: Tokens, asked: frozenset[Node] = frozenset()) -> Answer:
     """`asked` holds the question's expressions, which may label a value as m + n does in `m + n = 12`."""
+    label, rest = _cut_lead_in(tokens)
+    if not label and not stance(tokens):
+        tokens = rest
     body, joiners = _unwrapped(tokens)
     segments, separators = _split(body)
     items: list[Item] = []
@@ -54,6 +58,7 @@ def read(tokens: Tokens, asked: frozenset[Node] = frozenset()) -> Answer:
         for variant in _sign_choices(formula) if formula else []:
             item = _read_item(variant, asked)
             if item.value.kind == "set" and item.value.args and len(item.forms) == 1 and item.label:
+                # x in {1, 2} lists two solutions.
                 items += [Item(member, (member,), item.label) for member in item.value.args]
                 joiners.add("or")
             else:
@@ -62,7 +67,8 @@ def read(tokens: Tokens, asked: frozenset[Node] = frozenset()) -> Answer:
             raise TooLarge
     domain, conditions = _qualifications(clauses, items)
     items = _grouped_by_label(items, separators)
-    return Answer(tokens, tuple(items), frozenset(joiners.union(separators)), domain, conditions)
+    declared = {token for clause in clauses for token in clause if is_letter(token)}
+    return Answer(tokens, tuple(items), frozenset(joiners.union(separators)), domain, conditions, declared)
 
 
 def _unwrapped(tokens: Tokens) -> tuple[Tokens, set[str]]:
@@ -99,7 +105,7 @@ def _split(tokens: Tokens) -> tuple[list[Tokens], list[str]]:
 
 
 def _cut_qualifier(segment: Tokens, may_be_all: bool, continues: bool) -> tuple[Tokens, Tokens]:
-    """Splits `f(x) = cx for some c` before the "for". After a comma the whole segment may be such a clause."""
+    """Splits `f(x) = cx for some c` before the "for". After a comma, all of a segment may be a clause."""
     declares = r"\mathbb" in segment or (continues and "is" in segment)
     if may_be_all and (declares or segment[0] in QUALIFIER_OPENERS) and restrictions(segment) is not None:
         return [], segment
@@ -113,21 +119,24 @@ def _cut_qualifier(segment: Tokens, may_be_all: bool, continues: bool) -> tuple[
     return segment, []
 
 
-def _qualifications(
-    clauses: list[Tokens], items: list[Item]
-) -> tuple[frozenset[str] | None, frozenset[str] | None]:
+def _qualifications(clauses: list[Tokens], items: list[Item]) -> tuple[set[str] | None, set[str] | None]:
     labels = [node for item in items if item.label for node in item.label.walk()]
     arguments = {symbol.text for node in labels if node.kind == "apply" for symbol in node.symbols()}
-    domain = conditions = None
+    domain: set[str] | None = None
+    conditions: set[str] | None = None
+    parameters: set[str] = set()
     for clause in clauses:
-        demands = frozenset(restrictions(clause) or ())
-        variables = {token for token in clause if is_letter(token)} - set(
-            "RZNQC" if r"\mathbb" in clause else ""
-        )
+        demands = restrictions(clause) or set()
+        variables = set(filter(is_letter, clause)) - set("RZNQC" if r"\mathbb" in clause else "")
         if arguments and variables <= arguments and "constant" not in clause:
-            domain = demands.union(domain or (), {"some"}.intersection(clause))
+            is_universal = {"all", "every", "any", "each", r"\in"} & {*clause}
+            domain = demands.union(domain or (), [] if is_universal else ["some"])
         else:
             conditions = demands.union(conditions or ())
+            parameters |= variables
+    if conditions and len(parameters) > 1 and conditions - {"real"}:
+        # Which demand is on which variable is not tracked, so such clauses must match word for word.
+        conditions.add(" ".join(token for clause in clauses for token in clause))
     return domain, conditions
 
 
@@ -156,17 +165,20 @@ def _read_item(tokens: Tokens, asked: frozenset[Node]) -> Item:
 
 
 def _cut_lead_in(tokens: Tokens) -> tuple[Node | None, Tokens]:
-    """Drops words such as "the solutions are". Any that name the value, as in "the area is", become its label."""
+    """Drops words such as "the solutions are". Any that name the value ("the area is") are its label."""
     label = None
     lead = list(itertools.takewhile(lambda token: token.isalpha() and token not in COPULAS, tokens))
     words = [token for token in lead if isinstance(token, Word)]
     has_copula = len(lead) + 1 < len(tokens) and tokens[len(lead)] in COPULAS
-    is_neutral = not (MODIFIERS - {"minimum", "maximum", "min", "max", "for"}).intersection(words)
+    is_neutral = not (MODIFIERS - {"minimum", "maximum", "min", "max", "for", "root"}).intersection(words)
     if has_copula and words and is_neutral and (tokens[len(lead)] != "=" or words == lead):
-        naming = " ".join(word for word in words if word not in FILLER)
+        naming = " ".join(word for word in words if word not in {*FILLER, "of", "there"})
         label, tokens = Node("words", text=naming) if naming else None, tokens[len(lead) + 1 :]
     while len(tokens) > 1 and isinstance(tokens[0], Word) and tokens[0] in FILLER:
         tokens = tokens[1:]
+    tail = list(itertools.takewhile(lambda token: isinstance(token, Word), reversed(tokens)))[::-1]
+    if 1 < len(tail) < len(tokens) and tail[0] in COPULAS and {*tail[1:]} <= FILLER:
+        tokens = tokens[: -len(tail)]  # "9 is the only solution"
     return label, tokens
 
 
@@ -183,9 +195,9 @@ def _read_formula(tokens: Tokens) -> Node:
         if len(digits) > 1 and not digits.isalpha():
             return Node("numeral", (number(numeral[2]),), digits)
 
-    unit = "dollar^1" if r"\$" in tokens else None
-    tokens = [token for token in tokens if token != r"\$"]
-    if tokens[:1] == [r"\approx"] and is_number((tokens[1:2] and tokens[1]) or "") and "." in tokens[1]:
+    unit = next((f"{CURRENCIES[token]}^1" for token in tokens if token in CURRENCIES), None)
+    tokens = [token for token in tokens if token not in CURRENCIES]
+    if re.match(r"\\approx \d+\.", " ".join(tokens)):
         tokens = tokens[1:]
     start = next((index for index, token in top_level(tokens) if _starts_unit(tokens, index)), 0)
     if start:
@@ -201,10 +213,8 @@ def _read_formula(tokens: Tokens) -> Node:
 
 def _starts_unit(tokens: Tokens, index: int) -> bool:
     is_script = index > 0 and tokens[index - 1] == "_"
-    opens_bracket = tokens[index] in ("(", "{") and isinstance(
-        tokens[index + 1 :][:1] and tokens[index + 1], Word
-    )
-    return not is_script and (isinstance(tokens[index], Word) or opens_bracket)
+    is_bracketed = tokens[index] in ("(", "{") and index + 1 < len(tokens)
+    return not is_script and isinstance(tokens[index + is_bracketed], Word)
 
 
 def _with_label(statement: Node, asked: frozenset[Node]) -> Item:

@@ -29,7 +29,7 @@ def same_region(answer: Answer, gold: Answer) -> bool:
         regions = [_region_of(side, variables) for side in (answer, gold)]
     except NotAValue:
         return False
-    return len(variables) <= 1 and _same_set(*regions)
+    return len(variables) <= 1 and sp.EmptySet not in regions and _same_set(*regions)
 
 
 def _region_of(answer: Answer, variables: set[Node]) -> Any:
@@ -93,6 +93,8 @@ def _solved_relation(node: Node, variables: set[Node]) -> Any:
         return _region(members[1], variables)
     if not set(signs) <= set(MIRRORED):
         raise NotAValue
+    if len(members) == 3 and set(signs) <= {"<", r"\le"}:
+        return sp.Interval(*map(_real, others), *(sign == "<" for sign in signs))
     if place == 1:
         signs[0] = MIRRORED[signs[0]]
     return reduce(sp.Intersection, map(_half_line, signs, map(_real, others)))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from rlmath.verify.vocabulary import FUNCTIONS, NUMBERS, POWERS_OF_TEN, SHORT_WORDS
+from rlmath.verify.vocabulary import FUNCTIONS, NUMBERS, POWERS_OF_TEN, SHORT_WORDS, UNIT_NAMES
 
 OPENERS = frozenset(["(", "[", "{", r"\{", r"\langle", r"\begin"])
 CLOSERS = frozenset([")", "]", "}", r"\}", r"\rangle", r"\end"])
@@ -18,7 +18,7 @@ _PHRASES = [
     (re.compile(pattern, re.I), replacement)
     for pattern, replacement in [
         (r"(?<![a-z\\])([ap])\.m\b\.?", r"\\text{\1m}"),
-        (r"(?<=\d) ?([ap]m)$", r"\\text{\1}"),
+        (r"(?<=\d) ?\(?([ap]m)\)?$", r"\\text{\1}"),
         (r"\bnon-(?=[a-z])", "non"),
         (r"\bper cent\b", "percent"),
         (r"\binfinitely many\b", "infinity"),
@@ -99,9 +99,15 @@ def _letters(match: re.Match[str], in_text: bool, previous: str) -> list[str]:
         return [_WORD_AS_SIGN[word]]
     if run in FUNCTIONS and re.match(r"[\w(\\^{|]", after) and not (in_text and after[:2].isalpha()):
         return [f"\\{run}"]
-    if in_text or word in SHORT_WORDS or run == match.string.strip("{} ").upper():
+    if (
+        in_text
+        or word in SHORT_WORDS
+        or (len(run) > 2 and run in UNIT_NAMES)
+        or run == match.string.strip("{} ").upper()
+    ):
         return [Word(word)]
     touches_math = before in [*"+*/^_("] or after[:1] in [*"+*/^_("] or (match.start() and before in "-{")
+    touches_math = touches_math or match.string[: match.start()][-1:].isdigit()
     looks_like_variables = (
         run == "".join(sorted(run)) or run.isupper() or not re.search("[aeiou]|[^x]y", word)
     )

@@ -25,7 +25,7 @@ def read_unit(tokens: Tokens) -> str | None:
     position = 0
     while term := _TERM.match(text, position):
         slash, prefix, word, minus, power = term.groups()
-        if word in MODIFIERS and word not in UNIT_NAMES:
+        if (word in MODIFIERS and word not in UNIT_NAMES) or "illion" in word or not word.isascii():
             return None
         sign = -1 if bool(slash) != bool(minus) else 1
         name = UNIT_NAMES.get(word) or word.removesuffix("s")

@@ -86,6 +86,8 @@ def _same_value(answer: Node, gold: Node, question: str | None) -> bool:
     if kinds == {"tuple"}:
         same_shape = len(answer.args) == len(gold.args) and (answer.text == gold.text or len(gold.args) > 2)
         return same_shape and all(map(same, answer.args, gold.args))
+    if (answer.kind, gold.kind) == ("apply", "tuple") and answer.text.isupper():  # the point P(1, 2)
+        return same(Node("tuple", answer.args, "()"), gold)
     if "tuple" in kinds:
         point, vector = (answer, evaluate(gold)) if answer.kind == "tuple" else (gold, evaluate(answer))
         is_vector = vector.is_Matrix and 1 in vector.shape and len(vector) == len(point.args)
@@ -104,7 +106,16 @@ def _same_value(answer: Node, gold: Node, question: str | None) -> bool:
         is_bare = not bare.has("percent", "degrees") and constant("pi") not in bare.walk()
         if unsigned(marked).kind in ("percent", "degrees") and is_bare and same(_unmarked(marked), bare):
             return True
-    return equal(evaluate(answer), evaluate(gold))
+    if equal(evaluate(answer), evaluate(gold)):
+        return True
+    in_base_ten = _with_common_logarithms(answer), _with_common_logarithms(gold)
+    return in_base_ten != (answer, gold) and equal(*map(evaluate, in_base_ten))
+
+
+def _with_common_logarithms(node: Node) -> Node:
+    """A bare log is natural to some writers and in base ten to others."""
+    text = "lg" if (node.kind, node.text) == ("function", "log") else node.text
+    return Node(node.kind, tuple(map(_with_common_logarithms, node.args)), text)
 
 
 def _same_quantity(answer: Node, gold: Node, question: str | None) -> bool:
@@ -159,7 +170,7 @@ def _same_time(answer: Node, gold: Node) -> bool:
 
 
 def _same_numeral(answer: Node, gold: Node, question: str | None) -> bool:
-    """A gold in another base asks for that base. Its subscript may be left off if the question names the base."""
+    """A gold in another base asks for that base. The subscript may be left off if the question names it."""
     a, g = unsigned(answer), unsigned(gold)
     if a.kind == g.kind:
         return a.args == g.args and equal(evaluate(answer), evaluate(gold))

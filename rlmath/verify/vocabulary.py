@@ -1,65 +1,58 @@
 """The English words that the verifier understands."""
 
+import re
+from collections.abc import KeysView
 
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+
+def _words(text: str) -> KeysView[str]:
+    """An ordered set."""
+    return dict.fromkeys(text.split()).keys()
 
 
-FUNCTIONS = _words(
-    "sin cos tan cot sec csc arcsin arccos arctan arccot sinh cosh tanh exp ln log lg "
-    "gcd lcm min max abs floor ceil det"
-)
+FUNCTIONS = _words("""
+    sin cos tan cot sec csc arcsin arccos arctan arccot sinh cosh tanh exp ln log lg
+    gcd lcm min max abs floor ceil det
+""")
 
-NUMBERS = {
-    word: value
-    for value, word in enumerate(
-        ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen"]
-    )
-} | {
-    word: 10 * tens
-    for tens, word in enumerate(["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"], 2)
-}
+_ONES = _words("zero one two three four five six seven eight nine")
+_TEENS = _words("ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen")
+_TENS = _words("twenty thirty forty fifty sixty seventy eighty ninety")
+NUMBERS = dict(zip([*_ONES, *_TEENS, *_TENS], [*range(20), *range(20, 100, 10)], strict=True))
 POWERS_OF_TEN = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
 # May stand before an answer without changing it.
-FILLER = _words(
-    "the a an all only exactly both either just namely so thus hence therefore final answer answers solution "
-    "solutions root roots value values possible option choice point points pair pairs triple triples function "
-    "functions polynomial polynomials line interval set number numbers such of result constant ordered unique"
-)
+FILLER = _words("""
+    the a an all only exactly both either just namely so thus hence therefore final answer answers solution
+    solutions roots value values possible option choice point points pair pairs triple triples function
+    functions polynomial polynomials line interval set number numbers such result constant ordered unique
+""")
 COPULAS = _words("is are equals = :")
 
-DOUBT = _words(
-    "or maybe perhaps possibly probably likely unlikely might could guess unsure sure unknown unclear idea clue "
-    "know think depends depending but unless except apart besides other otherwise however although though if "
-    "sometimes either whether alternatively"
-)
-NEGATION = _words(
-    "no not never cannot none neither nor false wrong incorrect impossible isn doesn don aren t"
-)
+DOUBT = _words("""
+    or maybe perhaps possibly probably likely unlikely might could guess unsure sure unknown unclear idea clue
+    know think depends depending but unless except apart besides other otherwise however although though if
+    sometimes either whether alternatively
+""")
+NEGATION = _words("no not never cannot none neither nor false wrong incorrect impossible isn doesn don aren")
+_ADJUSTMENTS = _words("""
+    more less fewer greater smaller larger bigger higher lower than least most above below over under beyond
+    up about around approximately roughly nearly almost approx ish between onwards onward upwards excluded
+    excluding minimum maximum min max plus minus negative twice double doubled triple tripled half halves
+    halved third thirds fifth fifths eighth eighths ninth ninths twelfth twelfths dozen dozens gross hundreds
+    thousands lakh crore googol bn mn factorial squared cubed root power divided multiplied multiple multiples
+    mod modulo repeating recurring reciprocal inverse and is are was to from by with without for when where
+    yes true bc bce
+""")
+_PARTS = [f"{re.sub('y$', 'ie', word)}th{s}" for word in (*NUMBERS, *POWERS_OF_TEN) for s in ("", "s")]
 # Change or qualify the number beside them, so they can be neither its unit nor its label.
-MODIFIERS = (
-    DOUBT
-    | NEGATION
-    | frozenset(NUMBERS)
-    | frozenset(POWERS_OF_TEN)
-    | _words(
-        "more less fewer greater smaller larger bigger higher lower than least most above below over under "
-        "beyond up about around approximately roughly nearly almost approx ish between plus minus negative "
-        "twice double doubled triple tripled half halves halved third thirds fourth fourths fifth fifths sixth "
-        "sixths sevenths eighths ninths tenth tenths hundredth hundredths thousandth thousandths dozen dozens "
-        "hundreds thousands millions billions factorial squared cubed power divided multiplied multiple multiples "
-        "mod modulo onwards onward upwards excluded excluding minimum maximum min max repeating recurring reciprocal "
-        "and is are was to from by with without for when where yes true bc bce"
-    )
-)
+MODIFIERS = frozenset([*DOUBT, *NEGATION, *NUMBERS, *POWERS_OF_TEN, *_ADJUSTMENTS, *_PARTS])
 
 # A clause such as "for all real x" or "where c is a positive constant".
 QUALIFIER_OPENERS = _words("for where with")
-QUALIFIER_FILLER = QUALIFIER_OPENERS | _words(
-    "all any every each some is are a an the being arbitrary fixed constant constants number numbers value values "
-    "of in and"
-)
+QUALIFIER_FILLER = _words("""
+    for where with all any every each some is are a an the being arbitrary fixed constant constants number
+    numbers value values of in and
+""")
 DOMAINS = {
     "real": {"real"},
     "reals": {"real"},
@@ -97,6 +90,7 @@ _UNITS = {
     "c": ("celsius", "1", "celsius"),
     "f": ("fahrenheit", "1", "fahrenheit"),
 }
+CURRENCIES = {r"\$": "dollar", "£": "lb", "€": "euro", "¥": "yuan"}
 UNIT_SIZES = {unit: (dimension, size) for unit, (dimension, size, _) in _UNITS.items()}
 UNIT_NAMES = {
     name + plural: unit

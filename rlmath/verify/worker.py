@@ -45,7 +45,7 @@ def _serve() -> None:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         try:
             reason = judge(*json.loads(line))
-        except MemoryError:
+        except (MemoryError, SystemError):  # the second is how CPython reports no memory for a frame
             os._exit(OUT_OF_MEMORY)
         except Exception:  # sympy has many ways to refuse nonsense
             reason = Reason.UNREADABLE_ANSWER
