@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate.state import AcceleratorState
 
 if not torch.cuda.is_available():
     # Must be set before a kernel is defined. Only tests that call a kernel by name are interpreted.
@@ -13,6 +14,12 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate_state():
+    """Accelerate keeps the first device that it is given for the life of the process."""
+    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture(scope="session")

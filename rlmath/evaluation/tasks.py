@@ -28,6 +28,6 @@ def check_context(tasks: Sequence[Task], source: ModelSource, max_new_tokens: in
     if context is not None and len(longest.tokens) + max_new_tokens > context:
         fix = f"Lower {setting}" if len(longest.tokens) < context else "Remove that problem"
         raise UserError(
-            f"{longest.problem.origin}: a prompt of {len(longest.tokens):,} tokens and {max_new_tokens:,} new "
-            f"ones exceed the model's length limit of {context:,}. {fix}."
+            f"{longest.problem.origin}: a prompt of {len(longest.tokens):,} tokens and {max_new_tokens:,} "
+            f"new ones exceed the model's length limit of {context:,}. {fix}."
         )

@@ -61,10 +61,11 @@ def experts_step_triton(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Ten
             OUT=outputs,
             ACTIVE=chosen.shape[1],
             GATED=gated,
-            BLOCK_IN=min(256 // x.element_size(), tile(inputs.shape[1])),
+            # Two matrices in flight get half the tile each, to fit the shared memory of smaller cards.
+            BLOCK_IN=min((128 if gated else 256) // x.element_size(), tile(inputs.shape[1])),
             BLOCK_OUT=block_out,
             BLOCK_PAIRS=16,
-            num_stages=3,
+            num_stages=4,
         )
         return result
 

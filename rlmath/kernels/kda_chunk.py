@@ -1,6 +1,6 @@
 """The KDA recurrence over packed sequences, with gradients.
 
-Per head, with q and k normalised: S <- (I - beta k k^T) Diag(decay) S + beta k v^T, and o = S^T q / sqrt(dim).
+Per head, with q and k normalised: S <- (I - beta k k^T) Diag(decay) S + beta k v^T; o = S^T q / sqrt(dim).
 States are stored transposed, as [value, key].
 """
 

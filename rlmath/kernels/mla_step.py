@@ -18,7 +18,7 @@ MAX_SPLITS = 32
 
 
 def mla_step(q: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, rank: int, scale: float) -> Tensor:
-    """q: [rows, heads, width]; pages: [pages, tokens, width]; table: [rows, pages]. Gives [rows, heads, rank]."""
+    """q: [rows, heads, width]; pages: [pages, tokens, width]; table: [rows, pages]. Gives latents."""
     step = mla_step_triton if use_triton(q.device) else mla_step_torch
     return step(q, pages, table, lengths, rank, scale)
 

@@ -134,6 +134,12 @@ def _find(path: str, file: str, revision: str | None) -> str | None:
     return cached_file(path, file, revision=revision, _raise_exceptions_for_missing_entries=False)
 
 
+def _require(path: str, file: str, revision: str | None) -> str:
+    if Path(path).is_dir() and not Path(path, file).is_file():
+        raise FileNotFoundError(f"the folder has no {file}.")
+    return cached_file(path, file, revision=revision)
+
+
 @contextmanager
 def reading(what: str, path: str) -> Iterator[None]:
     """Turns whatever a library raises for a missing, unreachable or broken file into a short message."""
@@ -151,9 +157,7 @@ def reading(what: str, path: str) -> Iterator[None]:
 def _read_config(path: str, revision: str | None) -> tuple[PreTrainedConfig, str | None]:
     """Also pins a hub model to the commit that was read."""
     with reading("config", path):
-        file = _find(path, "config.json", revision)
-        if file is None:
-            raise UserError(f"{path} has no config.json, so it is not a model.")
+        file = _require(path, "config.json", revision)
         revision = None if Path(path).is_dir() else Path(file).parent.name
         return AutoConfig.from_pretrained(path, revision=revision, trust_remote_code=False), revision
 
@@ -162,8 +166,8 @@ def _read_tokenizer(path: str, revision: str | None) -> PreTrainedTokenizerBase:
     path = _locate(path)
     with reading("tokenizer", path):
         # Without its files, Transformers builds an empty tokenizer and says nothing.
-        if not any(_find(path, file, revision) for file in ("tokenizer_config.json", "tokenizer.json")):
-            raise UserError(f"{path} has no tokenizer files. Set model.tokenizer.")
+        if not Path(path, "tokenizer.json").is_file():
+            _require(path, "tokenizer_config.json", revision)
         return load_tokenizer(path, revision)
 
 

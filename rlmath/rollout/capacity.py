@@ -63,6 +63,6 @@ def plan_capacity(
                 running, waiting, min(most_useful, spare // page_bytes) if page_bytes else most_useful
             )
     raise UserError(
-        f"The {free_bytes / GIB:.1f} GiB left beside the weights cannot hold one rollout of {max_new_tokens:,} "
-        "new tokens. Lower max_new_tokens, or use a device with more memory."
+        f"The {free_bytes / GIB:.1f} GiB left beside the weights cannot hold one rollout of "
+        f"{max_new_tokens:,} new tokens. Lower max_new_tokens, or use a device with more memory."
     )

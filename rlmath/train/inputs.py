@@ -1,4 +1,4 @@
-"""Loads and checks all that a run needs but its weights, so that a mistake costs seconds and not GPU hours."""
+"""Loads and checks all that a run needs but its weights, so that a mistake costs seconds, not GPU hours."""
 
 import logging
 from dataclasses import dataclass

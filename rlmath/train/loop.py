@@ -88,7 +88,7 @@ class Loop:
             with timed(metrics, "checkpoint"):
                 self.policy.save(folder, self.recipe.data.instruction)
                 self.learner.save(folder)
-            # Before the checkpoint appears: resuming drops a row that is ahead, but cannot make a missing one.
+            # Before the checkpoint appears: resuming drops a row that is ahead, but cannot add one.
             self._record(step, metrics)
         self.folder.prune_checkpoints(self.recipe.checkpoint.keep)
 

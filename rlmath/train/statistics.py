@@ -38,7 +38,7 @@ def rollout_metrics(rollouts: Sequence[Rollout], seconds: float) -> Metrics:
 
 def reward_metrics(scores: Scores, group_size: int) -> Metrics:
     totals: list[float | None] = []
-    logged = defaultdict(list)
+    logged: dict[str, list[float]] = defaultdict(list)
     for part in gather_object([scores]):
         totals += part.total
         for name, values in part.by_name.items():
