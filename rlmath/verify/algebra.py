@@ -114,6 +114,8 @@ def _number_at(point: Point, expression: Any) -> Any:
         args[0] = args[0].evalf(DIGITS)
     elif isinstance(expression, _COUNTING) and abs(args[0]) > 1000:
         args = [arg.evalf(DIGITS) for arg in args]
+    if isinstance(expression, sp.factorial2) and not args[0].is_Integer:
+        return None
     value = expression.func(*args)
     value = value if value.is_Integer else value.evalf(DIGITS)
     return value if value.is_number and value.is_finite else None

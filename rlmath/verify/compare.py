@@ -45,7 +45,10 @@ def _with_constants_renamed(answer: Answer, gold: Answer) -> list[Answer]:
     ours, theirs = _constants(answer) - _constants(gold), _constants(gold) - _constants(answer)
     if not 0 < len(ours) == len(theirs) <= MAX_RENAMED:
         return [answer]
-    if not (_declares(answer, ours) or _declares(gold, theirs)):
+    already_used = any(item.value.symbols() & theirs for item in answer.items) or any(
+        item.value.symbols() & ours for item in gold.items
+    )
+    if already_used or not (_declares(answer, ours) or _declares(gold, theirs)):
         return [answer]
     renamings = [dict(zip(sorted(ours), order, strict=True)) for order in itertools.permutations(theirs)]
     return [

@@ -64,7 +64,7 @@ def _value(node: Node, args: list[Any]) -> Any:
             return sp.Symbol(node.text, **{"integer" if node.text in INTEGER_LETTERS else "real": True})
         case "constant" if node.text in _CONSTANTS:
             return _CONSTANTS[node.text]
-        case "add" | "mixed":
+        case "add" | "mixed" if len({getattr(arg, "shape", None) for arg in args}) == 1:
             return reduce(add, args) if any(arg.is_Matrix for arg in args) else sp.Add(*args)
         case "multiply":
             if sum(map(_bits, args)) > 4 * MAX_BITS:
@@ -103,9 +103,11 @@ def power(base: Any, exponent: Any) -> Any:
             return base**exponent
     if base.is_Rational and base < 0 and exponent.is_Integer:
         return (-1) ** (exponent % 2) * power(-base, exponent)
-    if not (base.is_Rational and base > 0 and _bits(base) <= 64):
+    if base.is_Mul and all(factor.is_positive for factor in base.args):
+        return sp.Mul(*(power(factor, exponent) for factor in base.args))
+    if not (base.is_Rational and base > 0 and _bits(base) <= 8 * GIANT_STEP):
         return _giant("power", base, exponent)
-    factors = sp.factorrat(base).items()
+    factors = sp.factorrat(base, limit=1000).items()
     return sp.Mul(*(_prime_power(prime, count * exponent) for prime, count in factors))
 
 
@@ -129,6 +131,8 @@ def _factorial(n: Any) -> Any:
 
 
 def _double_factorial(n: Any) -> Any:
+    if n.is_number and not (n.is_Integer and n >= -1):
+        raise NotAValue
     is_giant = n.has(Giant) or (n.is_Integer and n * int(n).bit_length() > MAX_BITS)
     return _giant("double_factorial", n) if is_giant else sp.factorial2(n)
 
@@ -164,12 +168,12 @@ def _giant(name: str, *parts: Any) -> Any:
     return Giant(f"{name}({', '.join(map(str, parts))})", positive=True)
 
 
-def _bits(value: Any) -> int:
+def _bits(value: Any) -> float:
     """About how many bits each further power of this value adds."""
     if value.is_Rational:
-        return max(abs(value.p), value.q).bit_length()
+        return math.log2(max(abs(value.p), value.q))
     if value.is_Pow and value.exp.is_Rational and not isinstance(value.base, sp.Symbol):
-        return _bits(value.base) * math.ceil(abs(value.exp))
+        return _bits(value.base) * float(abs(value.exp))
     return 1 if value.is_Matrix or value.is_Pow else max(1, sum(map(_bits, value.args)))
 
 

@@ -17,6 +17,7 @@ _BRACE = re.compile(_BOX.pattern + r"|\\[\\{}]|[{}]")
 _LAYOUT = re.compile(r"\\(?:text\w{0,6}|mbox|mathrm|q?quad|[][(),;! \\])|[${}*~&]")
 _ONLY_SEPARATORS = re.compile(r"(?:[\s,;/|.()-]|\d[.)]|and\b|also\b)*")
 _CORRECTION = re.compile(r"\b(?:wait|actually|correct\w*|mistake|wrong|error|rather|instead|oops|no,)")
+_REWORKS = re.compile(r"\b(?:re-?(?:check|comput|calculat|count|do)|mistake|correct(?:ed|ing|ion)|or rather)")
 _DOUBT = r"maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may)(?: \w+)? be|can also be"
 _OFFERS_ANOTHER = re.compile(
     rf"\b(?:{_DOUBT}|either|alternative|guess|(?:an)?other (?:possib|option|answer|candidate)[\w ]* (?:is|be)"
@@ -41,7 +42,8 @@ _ANSWER_LINE = re.compile(r"^[ \t*#>_]{0,8}answer[ *_]{0,3}[:：]", re.I | re.M)
 _CONCLUSION = re.compile(r"(?:^|[.!] )(?:(?:so|thus|therefore|hence),? )?the answer is\b:?", re.I | re.M)
 _LOOSE_STATEMENT = re.compile(r"^#### ?(?=[-$\\\d(.])(?!\d+\. )|^A:|\banswer(?: is\b:?|:)", re.I | re.M)
 _UNCOMMITTED = re.compile(
-    r"\b(?:if|whether|maybe|perhaps|suppose|doubt|unsure|not|or)\b[^.,:;\n]*$|n't \w+ the $"
+    r"(?:\b(?:if|whether|maybe|perhaps|suppose|doubt|unsure|not|or)|n't)"
+    r"(?: (?!so|thus|hence|then)[a-z]+){0,3} $"
 )
 _SENTENCE_PART = re.compile(
     r"\$\$.+?\$\$|\\\[.+?\\\]|\\\(.+?\\\)|\\.|\$[^$\n]+\$(?!\d)"
@@ -158,7 +160,7 @@ def _are_alternatives(before: str, between: str) -> bool:
     if _ONLY_SEPARATORS.fullmatch(between):
         return True
     last_sentence = re.split(r"[.!?] ", between)[-1]
-    if _OFFERS_ANOTHER.search(last_sentence) and "or rather" not in last_sentence:
+    if _OFFERS_ANOTHER.search(last_sentence) and not _REWORKS.search(last_sentence):
         return True
     return bool(_OPENS_AN_ALTERNATIVE.match(between)) and not _CORRECTION.search(between)
 

@@ -145,10 +145,18 @@ class _Parser:
                 node = _power(node, self.exponent())
             elif sign == "!":
                 node = call("double_factorial" if self.accept("!") else "factorial", node)
+            elif sign == "%":
+                node = Node("percent", (node,))
             else:
-                node = Node("percent" if sign == "%" else "degrees", (node,))
+                node = Node("degrees", (self.with_minutes(node),))
         self.depth -= 1
         return node
+
+    def with_minutes(self, degrees: Node) -> Node:
+        if not (is_number(self.peek()) and self.peek(1) == "'"):
+            return degrees
+        minutes, _ = self.digits(), self.take()
+        return Node("mixed", (degrees, Node("divide", (minutes, number("60")))))
 
     def exponent(self) -> Node:
         """2^10 is read as its writer meant it, not as TeX sets it, and a tower groups from the top."""
@@ -295,6 +303,8 @@ class _Parser:
     def brackets(self, opener: str) -> Node:
         outer, self.inside_bars = self.inside_bars, False
         members = self.separated(self.relation)
+        if len(members) == 1 and self.accept(";"):
+            members += self.separated(self.relation, ";")
         if opener == "{" and len(members) == 1 and (infix := self.accept(r"\over", r"\choose")):
             pair = (members[0], self.sum())
             members = (Node("divide", pair) if infix == r"\over" else call("binomial", *pair),)

@@ -14,6 +14,7 @@ _NOTHING = re.compile(
     r"|(.* )?(do|does) not exist|none|dne|impossible|empty( set)?"
 )
 _SOMETHING = re.compile(r"such .* exists?|there (is|are|exists?) such .*|it is possible")
+_AFTER_NO = (*",.;:!-(", "it", "there", "they")  # unlike "no more than" and "no idea"
 _NUMBER_SETS = {
     "R": {"real"},
     "Z": {"integer"},
@@ -33,7 +34,7 @@ def stance(tokens: Tokens) -> Stance | None:
         return None
     first, rest = words[0], set(words[1:])
     affirms = "yes" in rest or (bool(rest & {"true", "exists", "possible"}) and not NEGATION & rest)
-    if tokens[0] == first and (len(tokens) == 1 or tokens[1] in ",.;:!-("):
+    if tokens[0] == first and (first == "yes" or len(tokens) == 1 or tokens[1] in _AFTER_NO):
         if first in ("yes", "true"):
             return None if NEGATION & rest else "yes"
         if first in ("no", "false"):

@@ -53,7 +53,9 @@ def read(tokens: Tokens, asked: frozenset[Node] = frozenset()) -> Answer:
     items: list[Item] = []
     clauses: list[Tokens] = []
     for segment in segments:
-        formula, clause = _cut_qualifier(segment, may_be_all=bool(items), continues=bool(clauses))
+        formula, clause = _cut_qualifier(
+            segment, may_be_all=bool(items) or segment[0] == "for", continues=bool(clauses)
+        )
         clauses += [clause] if clause else []
         for variant in _sign_choices(formula) if formula else []:
             item = _read_item(variant, asked)

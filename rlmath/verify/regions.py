@@ -1,5 +1,6 @@
 """Sets of real numbers, whether written as intervals, inequalities or in set-builder form."""
 
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -82,6 +83,9 @@ def _region(node: Node, variables: set[Node]) -> Any:
 def _solved_relation(node: Node, variables: set[Node]) -> Any:
     """Only a variable that stands alone is read. Nothing is solved on the answer's behalf."""
     signs, members = node.text.split(), node.args
+    if len(members) == 2 and (members[0].kind, members[0].text) == ("function", "abs"):
+        distances = _solved_relation(replace(node, args=(*members[0].args, members[1])), variables)
+        return _both_ways(distances & sp.Interval(0, sp.oo))
     place = 1 if len(members) == 3 or members[0].kind not in ("symbol", "apply") else 0
     variable = members[place]
     others = [member for index, member in enumerate(members) if index != place]
@@ -98,6 +102,14 @@ def _solved_relation(node: Node, variables: set[Node]) -> Any:
     if place == 1:
         signs[0] = MIRRORED[signs[0]]
     return reduce(sp.Intersection, map(_half_line, signs, map(_real, others)))
+
+
+def _both_ways(distances: Any) -> Any:
+    """The numbers whose absolute value is in the given interval."""
+    if not isinstance(distances, sp.Interval):
+        raise NotAValue
+    mirror = sp.Interval(-distances.end, -distances.start, distances.right_open, distances.left_open)
+    return sp.Union(mirror, distances)
 
 
 def _half_line(sign: str, bound: Any) -> Any:

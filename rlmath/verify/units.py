@@ -12,7 +12,7 @@ MAX_WORDS = 4
 _POWER_BEFORE = {"square": 2, "sq": 2, "cubic": 3, "cu": 3}
 _POWER_AFTER = {"squared": "^2", "cubed": "^3"}
 _ABBREVIATIONS = {"mph": "mi / h", "kph": "km / h", "per": "/"}
-_TERM = re.compile(r" ?(/ )?(?:(square|sq|cubic|cu) (?=\w))?([^\W\d]+)(?: \^ ?(- )?([1-4])\b)?")
+_TERM = re.compile(r" ?(/ )?(?:(square|sq|cubic|cu) (?=\w))?([a-z]+)(?: \^ ?(- )?([1-4])\b)?")
 
 
 def read_unit(tokens: Tokens) -> str | None:
@@ -25,7 +25,7 @@ def read_unit(tokens: Tokens) -> str | None:
     position = 0
     while term := _TERM.match(text, position):
         slash, prefix, word, minus, power = term.groups()
-        if (word in MODIFIERS and word not in UNIT_NAMES) or "illion" in word or not word.isascii():
+        if (word in MODIFIERS and word not in UNIT_NAMES) or "illion" in word:
             return None
         sign = -1 if bool(slash) != bool(minus) else 1
         name = UNIT_NAMES.get(word) or word.removesuffix("s")

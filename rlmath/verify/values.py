@@ -57,7 +57,10 @@ def same_relation(answer: Node, gold: Node) -> bool:
             return True
         if len(members) == 2:
             try:
-                sides = [evaluate(left) - evaluate(right) for left, right in (members, gold.args)]
+                sides = [
+                    evaluate(Node("add", (left, Node("negate", (right,)))))
+                    for left, right in (members, gold.args)
+                ]
             except NotAValue:
                 return False
             if signs == "=":
@@ -132,8 +135,8 @@ def _same_quantity(answer: Node, gold: Node, question: str | None) -> bool:
     if other.has("degrees", "percent") and not quantity.has("degrees", "percent"):
         return quantity.text == "rad^1" and equal(evaluate(quantity.args[0]), evaluate(other))
     inner = quantity.args[0]
-    if inner.kind == "symbol":
-        return False  # "B wins" and "B loses" are not both B
+    if inner.kind == "symbol" or other.kind == "time":
+        return False  # "B loses" is not B, and "6:45 in the morning" is not 6:45 p.m.
     return same_value(inner, gold, question) if quantity is answer else same_value(answer, inner, question)
 
 

@@ -17,7 +17,7 @@ from rlmath.verify.verdict import Reason
 
 READY = "ready"
 OUT_OF_MEMORY = 3
-MAX_FRAMES = 3000
+MAX_FRAMES = 5000
 
 
 def main() -> None:

@@ -10,6 +10,8 @@ COMMITS_TO_7 = [
     r"\boxed{5}. Wait, I dropped a term. It is \boxed{7}.",
     r"\boxed{5}, or rather \boxed{7}",
     r"\boxed{5}. Hmm, maybe I slipped. Redoing the sum gives \boxed{7}.",
+    r"\boxed{5}. Hmm, maybe not; recomputing gives \boxed{7}.",
+    "It is not 5 so the final answer is 7.",
     r"I first got \boxed{5}, but it should be \boxed{7}.",
     r"I thought \boxed{5} or \boxed{6}. Checking again, it is \boxed{7}.",
     r"$a = \boxed{3}$, $b = \boxed{4}$, and $a + b = \boxed{7}$",

@@ -3,10 +3,12 @@
 import os
 from fractions import Fraction
 
+import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from rlmath.verify import Reason, verify
+from rlmath.verify.judge import judge
 from rlmath.verify.limits import TooLarge
 from rlmath.verify.notation import normalize
 from rlmath.verify.reading import read
@@ -162,3 +164,11 @@ def test_arbitrary_text_gets_a_verdict_and_never_hits_an_unlikely_gold(text, gol
             Reason.CORRECT,
             Reason.TIMEOUT,
         )
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold"),
+    [("0[[1, 2], [3, 4]] = 0", "x+y=1"), ("1 + [[1, 2], [3, 4]]", "2"), ("t!!", "n!!"), (r"\pi!!", "n!!")],
+)
+def test_crashes_found_by_fuzzing(answer, gold):
+    assert judge(answer, gold, None, False) is Reason.WRONG
