@@ -11,6 +11,7 @@ from rlmath.errors import UserError
 from rlmath.evaluation.benchmarks import evaluate, load_benchmarks, summarize, write_results
 from rlmath.model.policy import check_loadable, load_policy, resolve_dtype
 from rlmath.model.source import resolve_model
+from rlmath.model.threads import threads_for
 from rlmath.rollout import make_sampler
 from rlmath.rollout.interface import SamplingParams
 
@@ -38,7 +39,8 @@ def evaluate_model(model: str, spec: EvalSpec, seed: int, out: Path | None) -> s
 
     sampler = make_sampler(load_policy(source, None, dtype, state.device, train=False))
     params = SamplingParams(max_new_tokens, spec.temperature)
-    graded = evaluate(sampler, source.tokenizer, benchmarks, params, seed)
+    with threads_for(source.config):
+        graded = evaluate(sampler, source.tokenizer, benchmarks, params, seed)
     if not state.is_main_process:
         return ""
     write_results(graded, folder)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +27,8 @@ class Experience:
     rollouts: list[Rollout]
     advantages: list[float]
     metrics: Metrics
+    records: list[dict[str, Any]]
+    """Each rollout as text, with its rewards, for people to read."""
 
 
 def task_indices(tasks: int, per_step: int, step: int, seed: int) -> list[int]:
@@ -65,15 +68,15 @@ class Collector:
             rollouts = [rollout for group in self.sampler.sample(requests, params) for rollout in group]
         with timed(times, "score"):
             tasks = [self.tasks[index] for _, index in places for _ in range(spec.samples)]
-            scores = self._score(tasks, rollouts, step)
+            texts = decode(self.tokenizer, [rollout.tokens for rollout in rollouts])
+            scores = self._score(tasks, rollouts, texts, step)
         rewards = torch.tensor([torch.nan if r is None else r for r in scores.total], dtype=torch.float64)
         advantages = group_normalized(rewards.view(-1, spec.samples)).flatten().tolist()
         metrics = reward_metrics(scores, spec.samples) | rollout_metrics(rollouts, times["time/sample"])
-        return Experience(rollouts, advantages, metrics | times)
+        return Experience(rollouts, advantages, metrics | times, _records(tasks, texts, scores))
 
-    def _score(self, tasks: list[Task], rollouts: list[Rollout], step: int) -> Scores:
+    def _score(self, tasks: list[Task], rollouts: list[Rollout], texts: list[str], step: int) -> Scores:
         problems = [task.problem for task in tasks]
-        texts = decode(self.tokenizer, [rollout.tokens for rollout in rollouts])
         is_chat = not isinstance(tasks[0].prompt, str)
         columns = {name: [problem.columns.get(name) for problem in problems] for name in self.column_names}
         columns["problem"] = [problem.text for problem in problems]
@@ -88,3 +91,16 @@ class Collector:
             step=step - 1,
             max_steps=self.recipe.steps,
         )
+
+
+def _records(tasks: list[Task], texts: list[str], scores: Scores) -> list[dict[str, Any]]:
+    return [
+        {
+            "question": task.problem.text,
+            "gold": task.problem.answer,
+            "response": text,
+            "rewards": {name: values[index] for name, values in scores.by_name.items()},
+            "extras": {name: values[index] for name, values in scores.extras.items()},
+        }
+        for index, (task, text) in enumerate(zip(tasks, texts, strict=True))
+    ]

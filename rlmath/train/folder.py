@@ -28,7 +28,7 @@ class RunFolder:
         self.path = path = path.expanduser()
         self.recipe_file, self.metrics_file = path / "recipe.yaml", path / "metrics.jsonl"
         self.warm_start, self.model = path / "warm_start", path / "model"
-        self.checkpoints, self.evals = path / "checkpoints", path / "evals"
+        self.checkpoints, self.evals, self.rollouts = path / "checkpoints", path / "evals", path / "rollouts"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}"
@@ -49,6 +49,7 @@ class RunFolder:
                 self.model,
                 self.checkpoints,
                 self.evals,
+                self.rollouts,
             ]
             if clash := next((path for path in ours if path.exists()), None):
                 raise UserError(
@@ -90,9 +91,10 @@ class RunFolder:
             step = self.last_checkpoint_step()
             kept = [row for row in self.read_metrics() if step and row["step"] <= step]
             _replace(self.metrics_file, "".join(map(_line, kept)))
-            for later in _steps_in(self.evals):
-                if later > step:
-                    shutil.rmtree(self.evaluation(later))
+            for parent in (self.evals, self.rollouts):
+                for later in _steps_in(parent):
+                    if later > step:
+                        shutil.rmtree(parent / f"step-{later}")
             yield
 
     def append_metrics(self, row: Metrics) -> None:
@@ -103,6 +105,11 @@ class RunFolder:
         text = self.metrics_file.read_text(encoding="utf-8") if self.metrics_file.exists() else ""
         # What follows the last newline is nothing, or a row that a crash cut short.
         return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    def write_rollouts(self, step: int, records: list[dict[str, Any]]) -> None:
+        lines = (json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
+        with atomic_folder(self.rollouts / f"step-{step}") as folder:
+            (folder / "rollouts.jsonl").write_text("".join(lines), encoding="utf-8")
 
     def prune_checkpoints(self, keep: int) -> None:
         for step in sorted(_steps_in(self.checkpoints))[:-keep]:

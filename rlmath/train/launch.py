@@ -12,6 +12,7 @@ from rlmath.config import LoraSpec, ModelSpec, Recipe
 from rlmath.errors import UserError
 from rlmath.model.policy import Policy, check_loadable, load_policy, resolve_dtype
 from rlmath.model.source import ModelSource, resolve_model
+from rlmath.model.threads import threads_for
 from rlmath.train.folder import RunFolder, atomic_folder
 from rlmath.train.inputs import load_inputs
 from rlmath.train.loop import Loop
@@ -54,7 +55,8 @@ def _launch(recipe: Recipe) -> None:
     state.wait_for_everyone()
 
     is_main = state.is_main_process
-    with folder.claim(recipe) if is_main else nullcontext(), open_display(is_main) as display:
+    claim = folder.claim(recipe) if is_main else nullcontext()
+    with claim, threads_for(source.config), open_display(is_main) as display:
         if pending:
             _warm_start(recipe, source, demonstrations, folder, display)
             gc.collect()

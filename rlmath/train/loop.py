@@ -1,12 +1,13 @@
 """The loop: sample, score, advantages, update, evaluate, checkpoint."""
 
 from accelerate import Accelerator
+from accelerate.utils import gather_object
 
 from rlmath.config import Recipe
 from rlmath.evaluation.benchmarks import evaluate, summarize, write_results
 from rlmath.model.policy import Policy
 from rlmath.rollout import make_sampler
-from rlmath.train.experience import Collector
+from rlmath.train.experience import Collector, Experience
 from rlmath.train.folder import Metrics, RunFolder, atomic_folder
 from rlmath.train.inputs import RunInputs
 from rlmath.train.learner import Learner
@@ -52,6 +53,7 @@ class Loop:
             is_last = step == recipe.steps
             if step % recipe.eval.every == 0 or is_last:
                 metrics |= self._evaluate(step)
+                self._save_rollouts(step, experience)
             if step % recipe.checkpoint.every == 0 or is_last:
                 self._checkpoint_and_record(step, metrics)
             else:
@@ -79,6 +81,11 @@ class Loop:
                 f"eval/{name}/{key}": summary[key] for key in ("accuracy", "truncated", "mean_tokens")
             }
         return metrics
+
+    def _save_rollouts(self, step: int, experience: Experience) -> None:
+        records = gather_object(experience.records)
+        if self.writes:
+            self.folder.write_rollouts(step, records)
 
     def _checkpoint_and_record(self, step: int, metrics: Metrics) -> None:
         if not self.writes:

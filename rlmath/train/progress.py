@@ -43,7 +43,8 @@ class Display:
         step, evals = int(row["step"]), _accuracies(row)
         if evals:
             self._evals = f"eval at step {step}: " + "  ".join(f"{n} {a:.1%}" for n, a in evals.items())
-            self._print(self._evals)
+            if not self._console.is_terminal:
+                self._print(self._evals)
         speed = f"  {row['tokens_per_second']:,.0f} tokens/s" if "tokens_per_second" in row else ""
         self._advance(step, "step", f"reward {row['reward/mean']:.3f}{speed}")
 

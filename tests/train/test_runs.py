@@ -117,6 +117,7 @@ def test_a_reward_gets_whole_groups_and_their_columns(recipe):
         "import json\n"
         "def spy(trainer_state, log_metric, log_extra, **columns):\n"
         "    json.dump(columns, open('seen.json', 'w'), default=str)\n"
+        "    log_extra('place', list(range(12)))\n"
         "    return [None] * len(columns['completions'])\n"
     )
     folder = train(recipe, ["data.train=sums.jsonl", "rewards=spy.py:spy", "steps=1"])
@@ -126,6 +127,10 @@ def test_a_reward_gets_whole_groups_and_their_columns(recipe):
     expected = {"problem": "1+1=", "answer": "2", "solution": "2", "worked_solution": "Easy.", "level": 5}
     assert {name: seen[name] for name in expected} == {name: [value] * 12 for name, value in expected.items()}
     assert metrics(folder)[1]["reward/mean"] is None
+    saved = map(json.loads, (folder / "rollouts/step-1/rollouts.jsonl").read_bytes().splitlines())
+    assert [(row["response"], row["extras"]["place"]) for row in saved] == [
+        (message["content"], place) for place, (message,) in enumerate(seen["completions"])
+    ]
 
 
 def test_a_run_can_grow_but_not_change(recipe):

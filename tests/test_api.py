@@ -1,0 +1,48 @@
+"""Pins the public surface. Removing or renaming anything here breaks a promise."""
+
+import inspect
+import pkgutil
+import re
+from pathlib import Path
+
+import typer.main
+
+from rlmath.cli import app
+
+MANUAL = (Path(__file__).parents[1] / "docs/api.md").read_text()
+PYTHON = {
+    "rlmath.train.train": "recipe, overrides",
+    "rlmath.errors.UserError": "",
+    "rlmath.verify.verify": "response, gold, question, lenient",
+    "rlmath.verify.Verdict": "",
+    "rlmath.verify.Reason": "",
+    "rlmath.verify.final_box": "response",
+    "rlmath.rewards.accuracy.accuracy": "",
+    "rlmath.rewards.format.boxed": "",
+    "rlmath.rewards.length.k15_length": "",
+    "rlmath.rewards.length.overlong_penalty": "max_tokens, buffer_tokens",
+    "rlmath.rewards.repetition.repetition_penalty": "ngram_size",
+}
+FLAGS = {
+    "train": [],
+    "eval": ["--samples", "--limit", "--max-new-tokens", "--temperature", "--seed", "--out"],
+    "grade": ["--lenient"],
+}
+
+
+def test_the_python_names_and_their_arguments():
+    assert dict(re.findall(r"^\| `(rlmath\.[\w.]+)\(?([\w, ]*)\)?`", MANUAL, re.MULTILINE)) == PYTHON
+    for name, arguments in PYTHON.items():
+        public = pkgutil.resolve_name(":".join(name.rsplit(".", 1)))
+        if arguments:
+            assert ", ".join(inspect.signature(public).parameters) == arguments
+
+
+def test_the_commands_and_their_flags():
+    commands = typer.main.get_command(app).commands
+    offered = {
+        name: [flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")]
+        for name, command in commands.items()
+    }
+    listed = re.findall(r"^\| `rlmath (\w+) (.*?)`", MANUAL, re.MULTILINE)
+    assert offered == {name: re.findall(r"--[\w-]+", usage) for name, usage in listed} == FLAGS
