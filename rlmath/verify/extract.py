@@ -11,8 +11,11 @@ OR = r" \text{ or } "
 REACH = 200
 
 _REASONING_TAG = re.compile(r"[<◁](/?)(?:think|thinking|thought|reasoning)[>▷]", re.I)
-_BOX = re.compile(r"\\(?:boxed|fbox)(?: {0,8}(\{)| (-?\d+(?:\.\d+)?|[A-Za-z])(?=\$|\.?\s*$))")
-_BRACE = re.compile(_BOX.pattern + r"|\\[\\{}]|[{}]")
+_BRACE = re.compile(
+    r"\\(?:boxed|fbox)(?: {0,8}\{(?:(?P<flat>[^{}\\]*)\}|(?P<opens>))"
+    r"| (?P<unbraced>-?\d+(?:\.\d+)?|[A-Za-z])(?=\$|\.?\s*$))"
+    r"|\\[\\{}]|\{[^{}\\]*\}|(?P<left>\{+)|(?P<right>\}+)"
+)
 
 _LAYOUT = re.compile(r"\\(?:text\w{0,6}|mbox|mathrm|q?quad|[][(),;! \\])|[${}*~&]")
 _ONLY_SEPARATORS = re.compile(r"(?:[\s,;/|.()-]|\d[.)]|and\b|also\b)*")
@@ -107,26 +110,28 @@ def _outside_reasoning(response: str) -> str:
 
 def _boxes(text: str) -> list[Box]:
     """The complete boxes that no other complete box contains, in order."""
-    first = _BOX.search(text)
-    spans: list[tuple[int, int, int, int]] = []
-    opened: list[tuple[int, int, int]] = []
+    closed: list[tuple[int, int, int, int]] = []  # where each box and its content start and end
+    opened: list[tuple[int, int, int]] = []  # the depth outside each open box, its start and its content's
     depth = 0
-    for brace in _BRACE.finditer(text, first.start()) if first else ():
-        if brace[0] == "{":
-            depth += 1
-        elif brace[0] == "}":
-            depth -= 1
-            if opened and opened[-1][0] == depth:
-                _, start, content_start = opened.pop()
-                while spans and spans[-1][0] > start:
-                    spans.pop()
-                spans.append((start, brace.end(), content_start, brace.start()))
-        elif brace[1]:
-            opened.append((depth, *brace.span()))
-            depth += 1
-        elif brace[2]:
-            spans.append((*brace.span(), *brace.span(2)))
-    return [Box(start, end, text[left:right].strip()) for start, end, left, right in spans]
+    for brace in _BRACE.finditer(text):
+        start, end = brace.span()
+        match brace.lastgroup:
+            case "flat" | "unbraced" as content:
+                closed.append((start, end, *brace.span(content)))
+            case "opens":
+                opened.append((depth, start, end))
+                depth += 1
+            case "left":
+                depth += end - start
+            case "right":
+                depth -= end - start
+                while opened and opened[-1][0] >= depth:
+                    outside, box_start, content_start = opened.pop()
+                    while closed and closed[-1][0] > box_start:
+                        closed.pop()
+                    box_end = end - (outside - depth)
+                    closed.append((box_start, box_end, content_start, box_end - 1))
+    return [Box(start, end, text[left:right].strip()) for start, end, left, right in closed]
 
 
 def _boxed_alternatives(text: str, boxes: list[Box]) -> list[str]:

@@ -11,6 +11,8 @@ import signal
 import sys
 from contextlib import suppress
 
+from sympy import cos, simplify
+
 from rlmath.verify.judge import judge
 from rlmath.verify.limits import CPU_SECONDS, MEMORY_BYTES
 from rlmath.verify.verdict import Reason
@@ -28,7 +30,8 @@ def main() -> None:
     with suppress(ValueError):  # macOS refuses this limit, and a stricter one may be in force
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     # sympy imports some of itself on first use, which should not count against a check.
-    judge(r"\frac{x^2 - 1}{x - 1}", "x + 1", None, False)
+    judge(r"\sqrt{x}", "x", None, False)
+    simplify(cos(1) + 1)
     _reply(READY)
     while True:
         if (child := os.fork()) == 0:
