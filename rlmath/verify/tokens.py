@@ -99,18 +99,13 @@ def _letters(match: re.Match[str], in_text: bool, previous: str) -> list[str]:
         return [_WORD_AS_SIGN[word]]
     if run in FUNCTIONS and re.match(r"[\w(\\^{|]", after) and not (in_text and after[:2].isalpha()):
         return [f"\\{run}"]
-    if (
-        in_text
-        or word in SHORT_WORDS
-        or (len(run) > 2 and run in UNIT_NAMES)
-        or run == match.string.strip("{} ").upper()
-    ):
+    is_unlike_a_word = run == "".join(sorted(run)) or not re.search("[aeiou]|[^x]y", word)
+    is_shouted = len(run) > 2 and not is_unlike_a_word and run == match.string.strip("{} ").upper()
+    if in_text or is_shouted or word in SHORT_WORDS or (len(run) > 2 and run in UNIT_NAMES):
         return [Word(word)]
     touches_math = before in [*"+*/^_("] or after[:1] in [*"+*/^_("] or (match.start() and before in "-{")
     touches_math = touches_math or match.string[: match.start()][-1:].isdigit()
-    looks_like_variables = (
-        run == "".join(sorted(run)) or run.isupper() or not re.search("[aeiou]|[^x]y", word)
-    )
+    looks_like_variables = is_unlike_a_word or run.isupper()
     if len(run) > 4 or (len(run) > 2 and not looks_like_variables and not touches_math):
         return [Word(word)]
     return list(run)
