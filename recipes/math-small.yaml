@@ -8,7 +8,10 @@ model:
     hidden_size: 512
     intermediate_size: 1536
     num_hidden_layers: 8
-    linear_attn_config: {num_heads: 4, head_dim: 128, kda_layers: [1, 2, 3, 5, 6, 7], full_attn_layers: [4, 8]}
+    layer_types: [linear_attention, linear_attention, linear_attention, full_attention,
+                  linear_attention, linear_attention, linear_attention, full_attention]
+    linear_num_heads: 4
+    linear_head_dim: 128
     num_attention_heads: 4
     kv_lora_rank: 256
     qk_nope_head_dim: 128

@@ -1,5 +1,6 @@
 """Reads a recipe and its overrides, and explains what is wrong with them."""
 
+import re
 import typing
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,9 @@ from pydantic_core import ErrorDetails
 from rlmath.config import Recipe
 from rlmath.errors import UserError, did_you_mean
 from rlmath.shipped import RECIPES
+
+# Unless quoted, their overrides are taken as typed: YAML would cut one at " #", or read 0123 as a number.
+_TEXT_KEYS = ("out", "data.instruction", "model.path", "model.revision", "model.tokenizer")
 
 
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -53,6 +57,12 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# YAML 1.1 reads 1e-4 as text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None
+)
+
+
 def _parse(text: str | bytes, where: str) -> Any:
     try:
         return yaml.load(text, _Loader)
@@ -75,7 +85,8 @@ def _apply(override: str, settings: dict[str, Any]) -> None:
         section = section[name]
         if not isinstance(section, dict):
             raise UserError(f"Cannot set '{key}': '{name}' has no keys. Give its whole value.")
-    section[last] = _parse(text, f"'{override}'") if text else ""
+    is_literal = key in _TEXT_KEYS and text != "null" and not re.fullmatch(r"'.*'|\".*\"", text, re.DOTALL)
+    section[last] = text if is_literal or not text else _parse(text, f"'{override}'")
 
 
 def _explain(problem: ErrorDetails) -> str:

@@ -46,6 +46,19 @@ def test_a_mistake_is_explained(override, message):
         load_recipe("quickstart", [override])
 
 
+def test_exponents_are_numbers_and_text_stays_as_typed():
+    text = "End with Answer: 5 #### 5"
+    overrides = [
+        f"data.instruction={text}",
+        "model.revision=0123",
+        "out='a b'",
+        "model.config.rms_norm_eps=1e-6",
+    ]
+    recipe = load_recipe("quickstart", overrides)
+    assert (recipe.data.instruction, recipe.model.revision, recipe.out) == (text, "0123", Path("a b"))
+    assert recipe.model.config["rms_norm_eps"] == 1e-6
+
+
 def test_a_repeated_key_is_refused(tmp_path):
     (tmp_path / "r.yaml").write_text("steps: 1\nseed: 1\nsteps: 2\n")
     with pytest.raises(UserError, match=r"line 3: .*'steps' is set twice"):

@@ -129,10 +129,23 @@ def summarize(samples: Sequence[GradedSample]) -> dict[str, Any]:
     }
 
 
-def write_results(graded: Graded, folder: Path) -> None:
+def read_results(folder: Path) -> dict[str, dict[str, Any]]:
+    file = folder / "results.json"
+    try:
+        results = json.loads(file.read_bytes()) if file.exists() else {}
+    except ValueError:
+        results = None
+    if not isinstance(results, dict):
+        raise UserError(f"{file} does not hold eval results. Move it away.")
+    return results
+
+
+def write_results(graded: Graded, params: SamplingParams, folder: Path) -> None:
+    """Results that the folder has for other benchmarks stay."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, samples in graded.items():
         lines = (json.dumps(asdict(sample), ensure_ascii=False) + "\n" for sample in samples)
         (folder / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
-    results = {name: summarize(samples) for name, samples in graded.items()}
+    settings = {"temperature": params.temperature, "max_new_tokens": params.max_new_tokens}
+    results = read_results(folder) | {name: summarize(samples) | settings for name, samples in graded.items()}
     (folder / "results.json").write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")

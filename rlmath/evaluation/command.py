@@ -8,7 +8,8 @@ from accelerate import PartialState
 
 from rlmath.config import DEFAULT_INSTRUCTION, EvalSpec, ModelSpec
 from rlmath.errors import UserError
-from rlmath.evaluation.benchmarks import evaluate, load_benchmarks, summarize, write_results
+from rlmath.evaluation.benchmarks import evaluate, load_benchmarks, read_results, summarize, write_results
+from rlmath.model.memory import explain_out_of_memory
 from rlmath.model.policy import check_loadable, load_policy, resolve_dtype
 from rlmath.model.source import resolve_model
 from rlmath.model.threads import threads_for
@@ -34,16 +35,17 @@ def evaluate_model(model: str, spec: EvalSpec, seed: int, out: Path | None) -> s
         if any(Path(entry.source).resolve() == (folder / f"{b.name}.jsonl").resolve() for b in benchmarks):
             raise UserError(f"The graded samples would overwrite {entry.source}. Choose another --out.")
     if state.is_main_process:
-        # An unwritable folder should fail before the sampling, not after it.
+        # An unusable folder should fail before the sampling, not after it.
         folder.mkdir(parents=True, exist_ok=True)
+        read_results(folder)
 
     sampler = make_sampler(load_policy(source, None, dtype, state.device, train=False))
     params = SamplingParams(max_new_tokens, spec.temperature)
-    with threads_for(source.config):
+    with threads_for(source.config), explain_out_of_memory("Lower --max-new-tokens."):
         graded = evaluate(sampler, source.tokenizer, benchmarks, params, seed)
     if not state.is_main_process:
         return ""
-    write_results(graded, folder)
+    write_results(graded, params, folder)
     line = "{name}: {accuracy:.1%} (avg@{samples} on {problems} problems, {truncated:.0%} truncated)"
     lines = [line.format(name=name, **summarize(samples)) for name, samples in graded.items()]
     return "\n".join([*lines, f"Results are in {folder}"])

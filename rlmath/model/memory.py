@@ -1,5 +1,8 @@
 """How much memory there is, and whether a model fits in it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import psutil
 import torch
 
@@ -15,6 +18,14 @@ def free_memory(device: torch.device) -> int:
         return psutil.virtual_memory().available
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
+
+
+@contextmanager
+def explain_out_of_memory(fix: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UserError(f"The GPU ran out of memory. {fix}") from error
 
 
 def check_fits(frozen: int, trained: int, dtype: torch.dtype, device: torch.device) -> None:

@@ -40,7 +40,7 @@ class PaddedNetwork(Network):
         self.stock = stock
 
     def checkpoint_activations(self) -> None:
-        self.stock.gradient_checkpointing_enable({"use_reentrant": False})
+        self.stock.activation_checkpointing_enable({"use_reentrant": False})
         # Transformers checkpoints a module only in training mode. Its children stay out of it: no dropout.
         for module in self.stock.modules():
             if getattr(module, "gradient_checkpointing", False):

@@ -11,12 +11,13 @@ from transformers import PreTrainedModel
 
 from rlmath.config import LoraSpec, Precision
 from rlmath.errors import UserError
+from rlmath.model.configs import KIMI_LINEAR
 from rlmath.model.kimi import KimiLinear
 from rlmath.model.lora import add_adapter, load_adapter
 from rlmath.model.manifest import Base, Manifest
 from rlmath.model.memory import check_fits
 from rlmath.model.network import Network, PaddedNetwork
-from rlmath.model.source import KIMI_LINEAR, ModelSource, reading
+from rlmath.model.source import ModelSource, reading
 from rlmath.model.weights import fingerprint, materialize, skeleton
 
 
@@ -86,12 +87,18 @@ def check_loadable(
     source: ModelSource, lora: LoraSpec | None, dtype: torch.dtype, device: torch.device, train: bool = True
 ) -> None:
     """Raises what `load_policy` would run into, without reading a weight."""
+    folder = Path(source.weights) if source.weights else None
+    if folder and folder.is_dir() and not [*folder.glob("*.safetensors"), *folder.glob("*.bin")]:
+        raise UserError(
+            f"{source.weights} has no weights. To draw some, train with model.random_weights=true."
+        )
     model = skeleton(source.config)
     if lora is not None:
         with torch.device("meta"):
             add_adapter(model, lora)
     if lora is not None and source.adapter is not None:
-        saved = LoraConfig.from_pretrained(str(source.adapter))
+        with reading("adapter", str(source.adapter)):
+            saved = LoraConfig.from_pretrained(str(source.adapter))
         if (saved.r, saved.lora_alpha, set(saved.target_modules)) != (
             lora.rank,
             lora.alpha,

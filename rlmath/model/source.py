@@ -1,26 +1,24 @@
 """Everything about a model that can be known, and checked, before its weights load."""
 
 import dataclasses
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.utils import cached_file
 
 from rlmath.config import ModelSpec
-from rlmath.errors import UserError, did_you_mean, first_line
+from rlmath.errors import UserError, first_line
 from rlmath.hub import explain_hub_failure, is_hub_id
 from rlmath.model.chat import end_of_turn_id
+from rlmath.model.configs import KIMI_LINEAR, build_config, check_kimi_config
 from rlmath.model.manifest import Base, Manifest
 from rlmath.model.tokenizer import byte_tokenizer, load_tokenizer
 
-KIMI_LINEAR = "kimi_linear"
-_RELEASED_CONFIG_KEYS = ["linear_attn_config", "first_k_dense_replace"]
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,18 +41,34 @@ class ModelSource:
 def resolve_model(spec: ModelSpec, seed: int = 0) -> ModelSource:
     if spec.path is None:
         tokenizer = _read_tokenizer(spec.tokenizer, None) if spec.tokenizer else byte_tokenizer()
-        return _source(_build_config(spec.config or {}, tokenizer), tokenizer, None, None, seed)
+        return _source(build_config(spec.config or {}, tokenizer), tokenizer, None, None, seed)
 
+    if spec.config is not None:
+        logger.warning("model.path is set, so model.config is not used.")
     path = _locate(spec.path)
     manifest = Manifest.read(Path(path))
     if manifest is not None and manifest.base is not None:
-        source = _resolve_base(manifest.base, Path(path), _read_tokenizer(spec.tokenizer or path, None))
-        return dataclasses.replace(source, adapter=Path(path), manifest=manifest)
+        source = _resolve_base(manifest.base, Path(path), _choose_tokenizer(path, None, spec.tokenizer))
+        source = dataclasses.replace(source, adapter=Path(path), manifest=manifest)
+    else:
+        config, revision = _read_config(path, spec.revision)
+        source = _source(config, _choose_tokenizer(path, revision, spec.tokenizer), path, revision, seed)
+        source = dataclasses.replace(source, manifest=manifest)
+    if spec.random_weights:
+        return dataclasses.replace(source, weights=None, seed=seed, adapter=None, manifest=None)
+    return source
 
-    config, revision = _read_config(path, spec.revision)
-    tokenizer = _read_tokenizer(spec.tokenizer, None) if spec.tokenizer else _read_tokenizer(path, revision)
-    source = _source(config, tokenizer, None if spec.random_weights else path, revision, seed)
-    return dataclasses.replace(source, manifest=manifest)
+
+def _choose_tokenizer(path: str, revision: str | None, named: str | None) -> PreTrainedTokenizerBase:
+    if named is None:
+        return _read_tokenizer(path, revision)
+    tokenizer = _read_tokenizer(named, None)
+    has_its_own = _find(path, "tokenizer_config.json", revision)
+    if has_its_own and _read_tokenizer(path, revision).get_vocab() != tokenizer.get_vocab():
+        raise UserError(
+            f"{path} has another vocabulary than {named}. Set model.tokenizer=null to use its own."
+        )
+    return tokenizer
 
 
 def _resolve_base(base: Base, adapter: Path, tokenizer: PreTrainedTokenizerBase) -> ModelSource:
@@ -78,7 +92,7 @@ def _source(
 ) -> ModelSource:
     text_config = config.get_text_config()
     if config.model_type == KIMI_LINEAR:
-        _check_kimi_config(config)
+        check_kimi_config(config)
     if max(tokenizer.get_vocab().values()) >= text_config.vocab_size:
         raise UserError(
             f"The tokenizer has {len(tokenizer):,} tokens and the model only {text_config.vocab_size:,}. "
@@ -94,26 +108,6 @@ def _source(
         token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])
     }
     return ModelSource(config, tokenizer, frozenset(stop_ids), weights, revision, seed)
-
-
-def _check_kimi_config(config: PreTrainedConfig) -> None:
-    rules = {
-        "hidden_act must be silu": config.hidden_act == "silu",
-        "num_experts_per_token must not exceed num_experts": config.num_experts_per_tok <= config.num_experts,
-        "num_key_value_heads must equal num_attention_heads": (
-            config.num_key_value_heads == config.num_attention_heads
-        ),
-        "each layer must be linear_attention or full_attention": (
-            set(config.layer_types) <= {"linear_attention", "full_attention"}
-        ),
-        # The grouped matrix product needs rows that are aligned to 16 bytes.
-        "hidden_size and moe_intermediate_size must be multiples of 8": (
-            config.hidden_size % 8 == config.moe_intermediate_size % 8 == 0
-        ),
-    }
-    for rule, holds in rules.items():
-        if not holds:
-            raise UserError(f"In a Kimi Linear config, {rule}.")
 
 
 def _locate(path: str) -> str:
@@ -169,29 +163,3 @@ def _read_tokenizer(path: str, revision: str | None) -> PreTrainedTokenizerBase:
         if not Path(path, "tokenizer.json").is_file():
             _require(path, "tokenizer_config.json", revision)
         return load_tokenizer(path, revision)
-
-
-def _build_config(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> PreTrainedConfig:
-    settings = dict(settings)
-    model_type = settings.pop("model_type", KIMI_LINEAR)
-    if model_type not in CONFIG_MAPPING:
-        hint = did_you_mean(str(model_type), CONFIG_MAPPING.keys())
-        raise UserError(f"model.config.model_type: Transformers has no '{model_type}'.{hint}")
-    config_class = CONFIG_MAPPING[model_type]
-    known = [field.name for field in dataclasses.fields(config_class)]
-    known += [*config_class.attribute_map, *config_class.attribute_map.values(), *_RELEASED_CONFIG_KEYS]
-    for key in settings:
-        if key not in known:
-            raise UserError(f"Unknown key 'model.config.{key}'.{did_you_mean(key, known)}")
-    from_tokenizer = {
-        "vocab_size": len(tokenizer),
-        "bos_token_id": tokenizer.bos_token_id,
-        "eos_token_id": end_of_turn_id(tokenizer),
-        "pad_token_id": tokenizer.pad_token_id,
-    }
-    if model_type == KIMI_LINEAR and "num_attention_heads" in settings:
-        settings.setdefault("num_key_value_heads", settings["num_attention_heads"])
-    try:
-        return config_class(**(from_tokenizer | settings))
-    except (StrictDataclassError, ValueError, TypeError, IndexError) as error:
-        raise UserError(f"model.config: {' '.join(str(error).split())}") from error

@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from rlmath.errors import UserError
-from rlmath.model.source import KIMI_LINEAR, ModelSource, reading
+from rlmath.model.configs import KIMI_LINEAR
+from rlmath.model.source import ModelSource, reading
 
 # Up to this size, random weights are drawn on the CPU, so that a seed means the same on every machine.
 PORTABLE_PARAMETERS = 10**9

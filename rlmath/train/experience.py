@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from rlmath.algorithms.advantages import group_normalized
 from rlmath.config import Recipe
+from rlmath.errors import UserError
 from rlmath.evaluation.tasks import Task
 from rlmath.model.chat import decode
 from rlmath.rollout.interface import Request, Rollout, Sampler, SamplingParams
@@ -66,6 +67,11 @@ class Collector:
         times: Metrics = {}
         with timed(times, "sample"):
             rollouts = [rollout for group in self.sampler.sample(requests, params) for rollout in group]
+        if not all(np.isfinite(rollout.logprobs).all() for rollout in rollouts):
+            raise UserError(
+                f"The policy diverged: its log-probs at step {step} are not finite. "
+                "Start again with a lower learning rate."
+            )
         with timed(times, "score"):
             tasks = [self.tasks[index] for _, index in places for _ in range(spec.samples)]
             texts = decode(self.tokenizer, [rollout.tokens for rollout in rollouts])

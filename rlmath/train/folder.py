@@ -1,8 +1,8 @@
 """The run folder. Only the first process writes to it."""
 
 import json
+import logging
 import math
-import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -15,19 +15,20 @@ import yaml
 
 from rlmath.config import Recipe
 from rlmath.errors import UserError
+from rlmath.train.atomic import atomic_folder, discard_folder, replace_text
+
+logger = logging.getLogger(__name__)
 
 Metrics = dict[str, float]
 
 _HEADER = "# rlmath run folder, format 1\n"
-_HARMLESS_CHANGES = ("out", "steps", "eval", "checkpoint", "learner", "rollout.max_batch")
-_WARM_START_INPUTS = ("seed", "model", "warm_start", "data.instruction")
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path = path.expanduser()
         self.recipe_file, self.metrics_file = path / "recipe.yaml", path / "metrics.jsonl"
-        self.warm_start, self.model = path / "warm_start", path / "model"
+        self.start, self.warm_start, self.model = path / "start", path / "warm_start", path / "model"
         self.checkpoints, self.evals, self.rollouts = path / "checkpoints", path / "evals", path / "rollouts"
 
     def checkpoint(self, step: int) -> Path:
@@ -39,43 +40,14 @@ class RunFolder:
     def last_checkpoint_step(self) -> int:
         return max(_steps_in(self.checkpoints), default=0)
 
-    def check_usable(self, recipe: Recipe) -> None:
-        """Refuses to overwrite other work, or to continue it with other settings."""
-        if not (self.recipe_file.is_file() and self.recipe_file.read_bytes().startswith(_HEADER.encode())):
-            ours = [
-                self.recipe_file,
-                self.metrics_file,
-                self.warm_start,
-                self.model,
-                self.checkpoints,
-                self.evals,
-                self.rollouts,
-            ]
-            if clash := next((path for path in ours if path.exists()), None):
-                raise UserError(
-                    f"{self.path} is not a run folder, and {clash} is in the way. Set another out=."
-                )
-            return
-        step = self.last_checkpoint_step()
-        if step > recipe.steps:
-            raise UserError(f"{self.path} is already at step {step}. Raise steps, or set another out=.")
-        if step == 0 and self.model.exists() and len(self.read_metrics()) > 1:
-            raise UserError(
-                f"{self.path} holds a trained model but no checkpoint to resume. Set another out=."
-            )
-        # Read through the schema, so that a key added since the folder was written takes its default.
-        saved = Recipe.model_validate(yaml.safe_load(self.recipe_file.read_bytes()))
-        changed = [
-            key
-            for key in _differences(saved.model_dump(), recipe.model_dump())
-            if (step and not _is_under(key, _HARMLESS_CHANGES))
-            or (self.warm_start.exists() and _is_under(key, _WARM_START_INPUTS))
-        ]
-        if changed:
-            raise UserError(
-                f"{self.path} holds a run with a different {', '.join(changed)}. "
-                "Set another out= for a new run, or restore those settings to resume."
-            )
+    def is_ours(self) -> bool:
+        return self.recipe_file.is_file() and self.recipe_file.read_bytes().startswith(_HEADER.encode())
+
+    def contents(self) -> list[Path]:
+        """What is there under the names that a run writes."""
+        files = [self.recipe_file, self.metrics_file]
+        folders = [self.start, self.warm_start, self.model, self.checkpoints, self.evals, self.rollouts]
+        return [path for path in files + folders if path.exists()]
 
     @contextmanager
     def claim(self, recipe: Recipe) -> Iterator[None]:
@@ -87,10 +59,15 @@ class RunFolder:
             raise UserError(f"Another run is using {self.path}. Set another out=.") from error
         with lock:
             settings = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-            _replace(self.recipe_file, _HEADER + settings)
+            replace_text(self.recipe_file, _HEADER + settings)
             step = self.last_checkpoint_step()
-            kept = [row for row in self.read_metrics() if step and row["step"] <= step]
-            _replace(self.metrics_file, "".join(map(_line, kept)))
+            rows = self.read_metrics()
+            kept = [row for row in rows if step and row["step"] <= step]
+            if len(kept) < len(rows):
+                logger.warning(
+                    f"Discarding {len(rows) - len(kept)} rows of metrics that no checkpoint covers."
+                )
+            replace_text(self.metrics_file, "".join(map(_line, kept)))
             for parent in (self.evals, self.rollouts):
                 for later in _steps_in(parent):
                     if later > step:
@@ -113,38 +90,7 @@ class RunFolder:
 
     def prune_checkpoints(self, keep: int) -> None:
         for step in sorted(_steps_in(self.checkpoints))[:-keep]:
-            _discard(self.checkpoint(step))
-
-
-@contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yields a folder to fill, which takes the name `path` only once it is whole."""
-    partial = path.with_name(f".{path.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        if path.exists():
-            _discard(path)
-        partial.rename(path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def _discard(folder: Path) -> None:
-    """Renames first, so that a crash never leaves half a folder under a name that is trusted."""
-    doomed = folder.with_name(f".{folder.name}.old")
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(folder.rename(doomed))
-
-
-def _replace(file: Path, text: str) -> None:
-    partial = file.with_name(f".{file.name}.partial")
-    with partial.open("w", encoding="utf-8", newline="\n") as output:
-        output.write(text)
-        output.flush()
-        os.fsync(output.fileno())
-    partial.replace(file)
+            discard_folder(self.checkpoint(step))
 
 
 def _line(row: Metrics) -> str:
@@ -158,15 +104,3 @@ def _steps_in(folder: Path) -> list[int]:
     return [
         int(match[1]) for path in folder.glob("step-*") if (match := re.fullmatch(r"step-(\d+)", path.name))
     ]
-
-
-def _differences(old: Any, new: Any, key: str = "") -> list[str]:
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return [] if old == new else [key.lstrip(".")]
-    return [
-        found for name in old | new for found in _differences(old.get(name), new.get(name), f"{key}.{name}")
-    ]
-
-
-def _is_under(key: str, sections: tuple[str, ...]) -> bool:
-    return any(key == section or key.startswith(f"{section}.") for section in sections)

@@ -10,43 +10,38 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
 
 from rlmath.config import LoraSpec, ModelSpec, Recipe
 from rlmath.errors import UserError
+from rlmath.model.memory import explain_out_of_memory
 from rlmath.model.policy import Policy, check_loadable, load_policy, resolve_dtype
 from rlmath.model.source import ModelSource, resolve_model
 from rlmath.model.threads import threads_for
-from rlmath.train.folder import RunFolder, atomic_folder
+from rlmath.train.atomic import atomic_folder
+from rlmath.train.folder import RunFolder
 from rlmath.train.inputs import load_inputs
 from rlmath.train.loop import Loop
 from rlmath.train.progress import Display, final_report, open_display
+from rlmath.train.resume import check_usable, keep_starting_model
 from rlmath.train.warm_start import Demonstration, load_demonstrations, warm_start
 
 logger = logging.getLogger(__name__)
 
 
+@explain_out_of_memory(
+    "Lower learner.micro_batch_tokens, rollout.max_batch or warm_start.batch_size, or set "
+    "learner.activation_checkpointing=true, and run again to resume."
+)
 def launch(recipe: Recipe) -> None:
-    try:
-        _launch(recipe)
-    except torch.OutOfMemoryError as error:
-        raise UserError(
-            "The GPU ran out of memory. Lower learner.micro_batch_tokens, rollout.max_batch or "
-            "warm_start.batch_size, or set learner.activation_checkpointing=true, and run again to resume."
-        ) from error
-
-
-def _launch(recipe: Recipe) -> None:
     for plugin in ("FSDP", "DEEPSPEED"):
         if os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() == "true":
             raise UserError(f"{plugin} is not supported. Launch with one process, or with DDP.")
-    on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() in (
-        "1",
-        "true",
-    )
+    wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+    on_cpu = wants_cpu or not torch.cuda.is_available()
     state, folder = PartialState(cpu=on_cpu), RunFolder(recipe.out)
     dtype = resolve_dtype(recipe.model.dtype, state.device)
-    folder.check_usable(recipe)
+    check_usable(folder, recipe)
 
-    warmed = ModelSpec(path=str(folder.warm_start.resolve()))
+    source = _starting_model(recipe, folder)
+    is_from_another_run = source.manifest and not (folder.start.exists() or folder.warm_start.exists())
     pending = None if folder.warm_start.exists() else recipe.warm_start
-    source = resolve_model(warmed if folder.warm_start.exists() else recipe.model, recipe.seed)
     inputs = load_inputs(recipe, source)
     demonstrations = load_demonstrations(pending, source, recipe.data.instruction) if pending else []
     check_loadable(source, recipe.model.lora, dtype, state.device)
@@ -57,11 +52,16 @@ def _launch(recipe: Recipe) -> None:
     is_main = state.is_main_process
     claim = folder.claim(recipe) if is_main else nullcontext()
     with claim, threads_for(source.config), open_display(is_main) as display:
+        if is_from_another_run:
+            if is_main:
+                keep_starting_model(source, folder.start)
+            state.wait_for_everyone()
+            source = _starting_model(recipe, folder)
         if pending:
             _warm_start(recipe, source, demonstrations, folder, display)
             gc.collect()
-            PartialState().wait_for_everyone()
-            source = resolve_model(warmed, recipe.seed)
+            state.wait_for_everyone()
+            source = _starting_model(recipe, folder)
         # The network has its own autocast, and no buffer that changes.
         ddp = DistributedDataParallelKwargs(broadcast_buffers=False)
         accelerator = Accelerator(
@@ -70,7 +70,13 @@ def _launch(recipe: Recipe) -> None:
         Loop(recipe, inputs, _load(recipe, source, recipe.model.lora), accelerator, display).run()
         accelerator.wait_for_everyone()
     if is_main:
-        print(final_report(folder))
+        print(final_report(folder, recipe.steps))
+
+
+def _starting_model(recipe: Recipe, folder: RunFolder) -> ModelSource:
+    """The run's own copy once it has one, and until then what the recipe names."""
+    own = next((path for path in (folder.warm_start, folder.start) if path.exists()), None)
+    return resolve_model(ModelSpec(path=str(own.resolve())) if own else recipe.model, recipe.seed)
 
 
 def _load(recipe: Recipe, source: ModelSource, lora: LoraSpec | None) -> Policy:

@@ -7,11 +7,13 @@ from rlmath.config import Recipe
 from rlmath.evaluation.benchmarks import evaluate, summarize, write_results
 from rlmath.model.policy import Policy
 from rlmath.rollout import make_sampler
+from rlmath.train.atomic import atomic_folder
 from rlmath.train.experience import Collector, Experience
-from rlmath.train.folder import Metrics, RunFolder, atomic_folder
+from rlmath.train.folder import Metrics, RunFolder
 from rlmath.train.inputs import RunInputs
 from rlmath.train.learner import Learner
 from rlmath.train.progress import Display
+from rlmath.train.resume import Provenance, data_fingerprint
 from rlmath.train.statistics import timed
 
 
@@ -24,12 +26,18 @@ class Loop:
         self.sampler = make_sampler(policy, recipe.rollout.max_batch)
         self.collector = Collector(recipe, inputs.tasks, self.sampler, inputs.scorer, policy.source.tokenizer)
         self.learner = Learner(policy.network, recipe, accelerator)
+        self.provenance = Provenance(
+            recipe=recipe,
+            start_fingerprint=policy.base_fingerprint,
+            data_fingerprint=data_fingerprint(inputs.tasks),
+        )
 
     def run(self) -> None:
         recipe, done = self.recipe, self.folder.last_checkpoint_step()
         self.display.start_rl(done, recipe.steps)
         first_batch = None
         if done:
+            self.provenance.check_continues(self.folder.checkpoint(done))
             self.policy.restore(self.folder.checkpoint(done))
             self.learner.restore(self.folder.checkpoint(done))
         else:
@@ -74,7 +82,7 @@ class Loop:
                 self.sampler, tokenizer, inputs.benchmarks, inputs.eval_params, self.recipe.seed
             )
         if self.writes:
-            write_results(graded, self.folder.evaluation(step))
+            write_results(graded, inputs.eval_params, self.folder.evaluation(step))
         for name, samples in graded.items():
             summary = summarize(samples)
             metrics |= {
@@ -95,6 +103,7 @@ class Loop:
             with timed(metrics, "checkpoint"):
                 self.policy.save(folder, self.recipe.data.instruction)
                 self.learner.save(folder)
+                self.provenance.write(folder)
             # Before the checkpoint appears: resuming drops a row that is ahead, but cannot add one.
             self._record(step, metrics)
         self.folder.prune_checkpoints(self.recipe.checkpoint.keep)

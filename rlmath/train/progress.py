@@ -10,9 +10,11 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
+from rlmath.evaluation.benchmarks import read_results
 from rlmath.train.folder import Metrics, RunFolder
 
 SECONDS_BETWEEN_LOG_LINES = 5
+_COMPARABLE = ("problems", "temperature", "max_new_tokens")
 
 
 class Display:
@@ -83,22 +85,19 @@ def open_display(visible: bool) -> Iterator[Display]:
         yield Display(console, live)
 
 
-def final_report(folder: RunFolder) -> str:
-    rows = folder.read_metrics()
-    first, last = rows[0], rows[-1]
-    before = _accuracies(first)
-    lines = [f"Finished {last['step']} steps."]
-    for name, after in _accuracies(last).items():
-        if name in before:
-            gain = 100 * (after - before[name])
-            lines.append(
-                f"{name} accuracy: {before[name]:.1%} before RL, {after:.1%} after ({gain:+.1f} points)"
-            )
+def final_report(folder: RunFolder, steps: int) -> str:
+    first = read_results(folder.evaluation(0))
+    lines = [f"Finished {steps} steps."]
+    for name, last in read_results(folder.evaluation(steps)).items():
+        # Eval settings may change when a run resumes, and a gain across such a change means nothing.
+        if name in first and all(first[name][key] == last[key] for key in _COMPARABLE):
+            before, after = first[name]["accuracy"], last["accuracy"]
+            change = f"{before:.1%} before RL, {after:.1%} after ({100 * (after - before):+.1f} points)"
+            lines.append(f"{name} accuracy: {change}")
         else:
-            lines.append(f"{name} accuracy: {after:.1%}")
-    return "\n".join(
-        [*lines, f"Results are in {folder.path}: metrics.jsonl, evals/, checkpoints/ and model/"]
-    )
+            lines.append(f"{name} accuracy: {last['accuracy']:.1%} (step 0 had other eval settings)")
+    lines.append(f"Results are in {folder.path}: metrics.jsonl, evals/, checkpoints/ and model/")
+    return "\n".join(lines)
 
 
 def _accuracies(row: Metrics) -> dict[str, float]:

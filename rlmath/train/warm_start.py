@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import tempfile
 from collections import deque
 from collections.abc import Callable
@@ -88,6 +89,10 @@ class _Trainer(SFTTrainer):
         probability = torch.stack([each.sum() for each in by_demonstration]).exp().mean().to(loss.device)
         self.probabilities.append(self.accelerator.reduce(probability, "mean").item())
         recent, target = fmean(self.probabilities), self.spec.stop_at_probability
+        if math.isnan(recent):
+            raise UserError(
+                "The warm start diverged: its loss is not a number. Lower warm_start.learning_rate."
+            )
         self.report(self.state.global_step + 1, loss.item(), recent)
         if target is not None and recent >= target:
             self.control.should_training_stop = True

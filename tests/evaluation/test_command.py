@@ -68,6 +68,12 @@ def test_a_file_is_named_by_its_stem_and_earlier_results_are_kept(model):
         assert len(Path(f"runs/eval-{number}/sums.jsonl").read_text().splitlines()) == 2 * number
 
 
+def test_a_second_eval_into_a_folder_adds_to_its_results(model):
+    for benchmark in ("sums.csv", "arithmetic_test"):
+        evaluate_model(model, EvalSpec(benchmarks=benchmark, limit=1), 0, Path("scores"))
+    assert list(json.loads(Path("scores/results.json").read_text())) == ["sums", "arithmetic_test"]
+
+
 def test_a_prompt_past_the_length_limit_is_named(model):
     with pytest.raises(UserError, match=r"sums.csv, row 1: .* length limit of 40\. Lower --max-new-tokens"):
         evaluate_model(model, EvalSpec(benchmarks="sums.csv", max_new_tokens=35), 0, None)

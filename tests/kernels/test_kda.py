@@ -113,6 +113,23 @@ def test_fla_matches_float64_and_never_autotunes(lengths, dim, gates, monkeypatc
     check_chunked(lengths, 4, dim, gates, torch.bfloat16, torch.device("cuda"), tolerance=2e-2)
 
 
+@pytest.mark.gpu
+def test_fla_s_kernels_for_one_long_sequence_match_the_torch_path(monkeypatch):
+    monkeypatch.setattr(
+        "triton.runtime.autotuner.Autotuner._bench", lambda *_, **__: pytest.fail("autotuned")
+    )
+    ours = [x.requires_grad_() for x in draw((6400, 32, 128), "usual", torch.bfloat16, "cuda")]
+    # Too long for the float64 recurrence, which the fp32 path has been held to above.
+    exact = [x.detach().float().requires_grad_() for x in ours]
+    output, expected = (kda_chunked(*x, Packing([6400], ours[0].device), False)[0] for x in (ours, exact))
+    upstream = torch.randn_like(output)
+    output.backward(upstream)
+    expected.backward(upstream.float())
+    assert relative_error(output, expected) < 2e-2
+    for mine, theirs in zip(ours, exact, strict=True):
+        assert relative_error(mine.grad, theirs.grad) < 2e-2
+
+
 @needs_triton
 def test_shipped_configurations_fit_the_installed_fla():
     pytest.importorskip("fla")

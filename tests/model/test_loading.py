@@ -130,6 +130,20 @@ def test_an_adapter_on_random_weights_names_their_seed_and_refuses_others(tmp_pa
         load(tmp_path)
 
 
+def test_a_model_is_never_given_another_s_vocabulary(released, tmp_path):
+    other = released[0].source.tokenizer
+    other.add_tokens(["extra"])
+    other.save_pretrained(tmp_path / "other")
+    with pytest.raises(UserError, match="another vocabulary"):
+        resolve_model(ModelSpec(path=str(released[1]), tokenizer=str(tmp_path / "other")))
+
+
+def test_a_folder_without_weights_is_refused_early(released):
+    (released[1] / "model.safetensors").unlink()
+    with pytest.raises(UserError, match="has no weights"):
+        check_loadable(resolve_model(ModelSpec(path=str(released[1]))), None, torch.float32, CPU)
+
+
 def test_a_later_format_is_refused(tmp_path):
     (tmp_path / "rlmath.json").write_text('{"format_version": 99}')
     with pytest.raises(UserError, match="Upgrade rlmath"):
@@ -137,7 +151,7 @@ def test_a_later_format_is_refused(tmp_path):
 
 
 def test_the_48b_model_is_refused_where_it_cannot_fit(data_dir, monkeypatch):
-    source = resolve_model(ModelSpec(path=str(data_dir / "kimi_linear")))
+    source = resolve_model(ModelSpec(path=str(data_dir / "kimi_linear"), random_weights=True))
     monkeypatch.setattr("rlmath.model.memory.free_memory", lambda device: 79 * 2**30)
     with pytest.raises(UserError, match=r"49\.1B parameters need 9\d\.\d GiB .* 79\.0 GiB free"):
         check_loadable(source, LoraSpec(), torch.bfloat16, CPU)

@@ -24,6 +24,8 @@ from rlmath.train import train
         (["model.path=."], "has no config.json"),
         (["model.config.hiden_size=8"], "Did you mean 'hidden_size'?"),
         (["model.config.hidden_size=wide"], "hidden_size"),
+        (["model.config.num_experts_per_tok=1"], "both 'num_experts_per_tok' and 'num_experts_per_token'"),
+        (["model.config.num_attention_heads=0"], "must be positive"),
         (["model.config.vocab_size=10"], "The tokenizer has 262 tokens"),
         (["model.config.num_experts=1"], "num_experts_per_token"),
         (["model.config.num_experts=1000000000"], "The model is too large"),

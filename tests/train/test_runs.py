@@ -15,7 +15,7 @@ from rlmath.train import train
 from rlmath.train.experience import task_indices
 from rlmath.train.folder import RunFolder
 from rlmath.train.learner import Learner
-from tests.helpers import TINY_LLAMA
+from tests.helpers import TINY_KIMI, TINY_LLAMA, make_policy
 
 WARM_START = "warm_start={data: arithmetic, steps: 3, batch_size: 4}"
 LLAMA = f"model.config={json.dumps(TINY_LLAMA)}"
@@ -133,15 +133,71 @@ def test_a_reward_gets_whole_groups_and_their_columns(recipe):
     ]
 
 
-def test_a_run_can_grow_but_not_change(recipe):
+def test_a_run_can_grow_but_not_change(recipe, capsys):
     train(recipe, ["steps=1"])
     with pytest.raises(UserError, match=r"a different seed, optimizer\.learning_rate\."):
         train(recipe, ["seed=1", "optimizer.learning_rate=1"])
     with RunFolder(Path("run")).claim(load_recipe(recipe)), pytest.raises(UserError, match="Another run"):
         train(recipe)
     assert len(metrics(train(recipe, ["steps=2", "eval.limit=2"]))) == 3
+    assert "(step 0 had other eval settings)" in capsys.readouterr().out.splitlines()[-2]
     with pytest.raises(UserError, match="already at step 2"):
         train(recipe, ["steps=1"])
+    saved = Path("run/recipe.yaml")
+    saved.write_text(saved.read_text().replace("seed: 0", "seed: 1"))
+    with pytest.raises(UserError, match="a different seed"):
+        train(saved)
+
+
+@pytest.mark.parametrize("first_run", [[], ["model.lora.rank=2", WARM_START]], ids=["full", "adapter"])
+def test_a_run_outlives_the_checkpoint_that_it_started_from(recipe, first_run):
+    train(recipe, [*first_run, "out=first", "steps=1"])
+    second = ["model.path=first/checkpoints/step-1", "model.lora.rank=2"]
+    whole = train(recipe, [*second, "out=whole", "steps=2"])
+    train(recipe, [*second, "steps=1"])
+    train(recipe, [*first_run, "out=first", "steps=2", "checkpoint.keep=1"])
+    assert not Path("first/checkpoints/step-1").exists()
+    assert metrics(train(recipe, [*second, "steps=2"]), False)[2] == metrics(whole, False)[2]
+
+
+def test_resuming_notices_other_data_and_another_reference(recipe, caplog):
+    def write(answer, scale):
+        Path("sums.csv").write_text(f"problem,answer\n1+1=,{answer}\n")
+        policy = make_policy(TINY_KIMI | {"initializer_range": scale})
+        policy.stock.save_pretrained("base", save_original_format=False)
+        policy.source.tokenizer.save_pretrained("base")
+
+    overrides = ["model.path=base", "data.train=sums.csv"]
+    write(2, 0.1)
+    train(recipe, [*overrides, "steps=1"])
+    assert "data has changed" not in caplog.text
+    write(3, 0.1)
+    train(recipe, [*overrides, "steps=2"])
+    assert "data has changed" in caplog.text
+    write(3, 0.2)
+    with pytest.raises(UserError, match="KL reference, has changed"):
+        train(recipe, [*overrides, "steps=3"])
+
+
+@pytest.mark.parametrize(
+    "overrides", [[WARM_START, "warm_start.learning_rate=1e38"], ["optimizer.learning_rate=1e38"]]
+)
+def test_a_run_that_diverges_stops(recipe, overrides):
+    with pytest.raises(UserError, match="diverged"):
+        train(recipe, overrides)
+    assert not Path("run/model").exists()
+
+
+def test_a_failing_reward_stops_the_run_and_leaves_the_checkpoint_whole(recipe):
+    reward = (
+        "def shaky(completion_ids, trainer_state):\n    return [ids[0] / ({}) for ids in completion_ids]\n"
+    )
+    Path("shaky.py").write_text(reward.format("trainer_state.global_step < 2"))
+    with pytest.raises(UserError, match=r"reward 'shaky' raised ZeroDivisionError .* sample 0"):
+        train(recipe, ["rewards=shaky.py:shaky"])
+    Path("shaky.py").write_text(reward.format("1"))
+    resumed, whole = (train(recipe, ["rewards=shaky.py:shaky", f"out={out}"]) for out in ("run", "whole"))
+    torch.testing.assert_close(weights(resumed), weights(whole), rtol=0, atol=0)
 
 
 def test_someone_else_s_files_are_left_alone(recipe):

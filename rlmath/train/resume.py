@@ -1,0 +1,124 @@
+"""Makes sure that continuing a run continues the same run."""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from rlmath.config import Recipe
+from rlmath.errors import UserError
+from rlmath.evaluation.tasks import Task
+from rlmath.model.manifest import Manifest
+from rlmath.model.source import ModelSource
+from rlmath.recipe import load_recipe
+from rlmath.train.atomic import atomic_folder
+from rlmath.train.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+_HARMLESS_CHANGES = ("out", "steps", "eval", "checkpoint", "learner", "rollout.max_batch")
+_STARTING_MODEL_INPUTS = ("seed", "model", "warm_start", "data.instruction")
+
+
+class Provenance(BaseModel):
+    """What a checkpoint was trained from."""
+
+    recipe: Recipe
+    start_fingerprint: str
+    data_fingerprint: str
+
+    def write(self, checkpoint: Path) -> None:
+        (checkpoint / "provenance.json").write_text(self.model_dump_json(indent=2), encoding="utf-8")
+
+    @staticmethod
+    def read(checkpoint: Path) -> "Provenance":
+        try:
+            return Provenance.model_validate_json((checkpoint / "provenance.json").read_bytes())
+        except (OSError, ValidationError) as error:
+            raise UserError(f"{checkpoint} is damaged. Remove it to resume from an earlier one.") from error
+
+    def check_continues(self, checkpoint: Path) -> None:
+        saved = Provenance.read(checkpoint)
+        if self.recipe.algorithm.kl_coef and saved.start_fingerprint != self.start_fingerprint:
+            raise UserError(
+                f"The starting model, which is the KL reference, has changed since {checkpoint} was saved. "
+                "Put the original back, or set another out=."
+            )
+        if saved.data_fingerprint != self.data_fingerprint:
+            logger.warning("The training data has changed since this checkpoint. Continuing on the new data.")
+        if saved.recipe.steps != self.recipe.steps and self.recipe.optimizer.schedule == "linear":
+            logger.warning("The linear schedule follows the new number of steps, so the learning rate jumps.")
+
+
+def data_fingerprint(tasks: Sequence[Task]) -> str:
+    rows = json.dumps([(task.problem.text, task.problem.answer) for task in tasks])
+    return hashlib.sha256(rows.encode()).hexdigest()[:16]
+
+
+def check_usable(folder: RunFolder, recipe: Recipe) -> None:
+    """Refuses to overwrite other work, or to continue it with other settings."""
+    if not folder.is_ours():
+        if clashes := folder.contents():
+            raise UserError(
+                f"{folder.path} is not a run folder, and {clashes[0]} is in the way. Set another out=."
+            )
+        return
+    step, changed = folder.last_checkpoint_step(), []
+    if step > recipe.steps:
+        raise UserError(f"{folder.path} is already at step {step}. Raise steps, or set another out=.")
+    if step:
+        saved = Provenance.read(folder.checkpoint(step)).recipe
+        changed = [key for key in _changed_keys(saved, recipe) if not _is_under(key, _HARMLESS_CHANGES)]
+    elif folder.model.exists() and len(folder.read_metrics()) > 1:
+        raise UserError(f"{folder.path} holds a trained model but no checkpoint to resume. Set another out=.")
+    elif folder.start.exists() or folder.warm_start.exists():
+        saved = load_recipe(folder.recipe_file)
+        changed = [key for key in _changed_keys(saved, recipe) if _is_under(key, _STARTING_MODEL_INPUTS)]
+    if changed:
+        raise UserError(
+            f"{folder.path} holds a run with a different {', '.join(changed)}. "
+            "Set another out= for a new run, or restore those settings to resume."
+        )
+    if step and recipe.warm_start and not folder.warm_start.exists():
+        raise UserError(f"{folder.warm_start} is gone, and resuming needs it. Set another out=.")
+
+
+def keep_starting_model(source: ModelSource, destination: Path) -> None:
+    """Hard-links another run's model or checkpoint, which that run would overwrite or prune in time."""
+    assert source.manifest is not None
+    original = source.adapter or Path(str(source.weights))
+    manifest: Manifest = source.manifest.model_copy(deep=True)
+    if manifest.base is not None and manifest.base.relative_path and source.weights:
+        manifest.base.path = source.weights
+        manifest.base.relative_path = os.path.relpath(source.weights, destination.resolve())
+    with atomic_folder(destination) as partial:
+        manifest.write(partial)
+        for file in original.iterdir():
+            copy = partial / file.name
+            if file.is_file() and not copy.exists() and file.stem not in ("optimizer", "provenance"):
+                try:
+                    copy.hardlink_to(file.resolve())
+                except OSError:
+                    shutil.copyfile(file, copy)
+
+
+def _changed_keys(old: Recipe, new: Recipe) -> list[str]:
+    return _differences(old.model_dump(mode="json"), new.model_dump(mode="json"), "")
+
+
+def _differences(old: Any, new: Any, key: str) -> list[str]:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return [] if old == new else [key.lstrip(".")]
+    return [
+        found for name in old | new for found in _differences(old.get(name), new.get(name), f"{key}.{name}")
+    ]
+
+
+def _is_under(key: str, sections: tuple[str, ...]) -> bool:
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
