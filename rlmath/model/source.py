@@ -43,8 +43,6 @@ def resolve_model(spec: ModelSpec, seed: int = 0) -> ModelSource:
         tokenizer = _read_tokenizer(spec.tokenizer, None) if spec.tokenizer else byte_tokenizer()
         return _source(build_config(spec.config or {}, tokenizer), tokenizer, None, None, seed)
 
-    if spec.config is not None:
-        logger.warning("model.path is set, so model.config is not used.")
     path = _locate(spec.path)
     manifest = Manifest.read(Path(path))
     if manifest is not None and manifest.base is not None:
@@ -54,6 +52,8 @@ def resolve_model(spec: ModelSpec, seed: int = 0) -> ModelSource:
         config, revision = _read_config(path, spec.revision)
         source = _source(config, _choose_tokenizer(path, revision, spec.tokenizer), path, revision, seed)
         source = dataclasses.replace(source, manifest=manifest)
+    if spec.config is not None:
+        logger.warning("model.path is set, so model.config is not used.")
     if spec.random_weights:
         return dataclasses.replace(source, weights=None, seed=seed, adapter=None, manifest=None)
     return source
