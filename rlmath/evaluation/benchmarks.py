@@ -1,13 +1,8 @@
 """Loads benchmarks, samples answers to them, and grades those with the verifier."""
 
-import json
 import zlib
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from statistics import fmean
-from typing import Any
+from dataclasses import dataclass, field
 
 from accelerate import PartialState
 from accelerate.utils import gather_object
@@ -17,6 +12,9 @@ from rlmath.config import EvalSpec
 from rlmath.data.problems import Problem
 from rlmath.data.sources import load_problems, source_name
 from rlmath.errors import UserError
+from rlmath.evaluation.results import read_results, write_results
+from rlmath.evaluation.samples import Graded, GradedSample
+from rlmath.evaluation.summary import summarize
 from rlmath.evaluation.tasks import Task, check_context, make_tasks
 from rlmath.model.chat import decode
 from rlmath.model.source import ModelSource
@@ -24,29 +22,16 @@ from rlmath.rollout.interface import Request, Rollout, Sampler, SamplingParams
 from rlmath.seeds import Stream
 from rlmath.verify import verify
 
+__all__ = ["Benchmark", "evaluate", "load_benchmarks", "read_results", "summarize", "write_results"]
+
 
 @dataclass(frozen=True)
 class Benchmark:
     name: str
     tasks: list[Task]
     samples: int
-
-
-@dataclass(frozen=True)
-class GradedSample:
-    problem_index: int
-    sample_index: int
-    question: str
-    gold: str
-    response: str
-    answer: str | None
-    correct: bool
-    reason: str
-    tokens: int
-    truncated: bool
-
-
-Graded = dict[str, list[GradedSample]]
+    all_problems: list[Problem] = field(default_factory=list)
+    """With those that `limit` leaves out, for decontamination."""
 
 
 def load_benchmarks(
@@ -60,9 +45,10 @@ def load_benchmarks(
             raise UserError(
                 f"Two benchmarks are named '{name}'. List each once, and give files distinct names."
             )
-        tasks = make_tasks(load_problems(entry.source, "test")[: spec.limit], source, instruction)
+        problems = load_problems(entry.source, "test")
+        tasks = make_tasks(problems[: spec.limit], source, instruction)
         check_context(tasks, source, max_new_tokens, setting)
-        benchmarks[name] = Benchmark(name, tasks, entry.samples or spec.samples)
+        benchmarks[name] = Benchmark(name, tasks, entry.samples or spec.samples, problems)
     return list(benchmarks.values())
 
 
@@ -112,40 +98,13 @@ def _grade(
                 reason=str(verdict.reason),
                 tokens=len(rollout.tokens),
                 truncated=rollout.stop_reason == "length",
+                subject=_column(problem, "subject"),
+                level=_column(problem, "level"),
             )
         )
     return samples
 
 
-def summarize(samples: Sequence[GradedSample]) -> dict[str, Any]:
-    problems = len({sample.problem_index for sample in samples})
-    return {
-        "accuracy": fmean(sample.correct for sample in samples),
-        "problems": problems,
-        "samples": len(samples) // problems,
-        "truncated": fmean(sample.truncated for sample in samples),
-        "mean_tokens": fmean(sample.tokens for sample in samples),
-        "reasons": dict(Counter(sample.reason for sample in samples).most_common()),
-    }
-
-
-def read_results(folder: Path) -> dict[str, dict[str, Any]]:
-    file = folder / "results.json"
-    try:
-        results = json.loads(file.read_bytes()) if file.exists() else {}
-    except ValueError:
-        results = None
-    if not isinstance(results, dict):
-        raise UserError(f"{file} does not hold eval results. Move it away.")
-    return results
-
-
-def write_results(graded: Graded, params: SamplingParams, folder: Path) -> None:
-    """Results that the folder has for other benchmarks stay."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, samples in graded.items():
-        lines = (json.dumps(asdict(sample), ensure_ascii=False) + "\n" for sample in samples)
-        (folder / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
-    settings = {"temperature": params.temperature, "max_new_tokens": params.max_new_tokens}
-    results = read_results(folder) | {name: summarize(samples) | settings for name, samples in graded.items()}
-    (folder / "results.json").write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
+def _column(problem: Problem, name: str) -> str | None:
+    cell = next((cell for key, cell in problem.columns.items() if str(key).strip().lower() == name), None)
+    return None if cell is None else str(cell).strip() or None

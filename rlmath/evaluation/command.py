@@ -8,7 +8,9 @@ from accelerate import PartialState
 
 from rlmath.config import DEFAULT_INSTRUCTION, EvalSpec, ModelSpec
 from rlmath.errors import UserError
-from rlmath.evaluation.benchmarks import evaluate, load_benchmarks, read_results, summarize, write_results
+from rlmath.evaluation.benchmarks import evaluate, load_benchmarks
+from rlmath.evaluation.results import read_results, write_results
+from rlmath.evaluation.summary import describe
 from rlmath.model.memory import explain_out_of_memory
 from rlmath.model.policy import check_loadable, load_policy, resolve_dtype
 from rlmath.model.source import resolve_model
@@ -45,7 +47,5 @@ def evaluate_model(model: str, spec: EvalSpec, seed: int, out: Path | None) -> s
         graded = evaluate(sampler, source.tokenizer, benchmarks, params, seed)
     if not state.is_main_process:
         return ""
-    write_results(graded, params, folder)
-    line = "{name}: {accuracy:.1%} (avg@{samples} on {problems} problems, {truncated:.0%} truncated)"
-    lines = [line.format(name=name, **summarize(samples)) for name, samples in graded.items()]
-    return "\n".join([*lines, f"Results are in {folder}"])
+    lines = [describe(name, summary) for name, summary in write_results(graded, params, folder).items()]
+    return "\n".join([*lines, f"Brackets hold 95% intervals. Results are in {folder}"])
