@@ -40,12 +40,12 @@ def load_benchmarks(
     """`setting` is what the user calls `max_new_tokens`."""
     benchmarks: dict[str, Benchmark] = {}
     for entry in spec.benchmarks:
-        name = source_name(entry.source)
+        name = source_name(entry)
         if name in benchmarks:
             raise UserError(
                 f"Two benchmarks are named '{name}'. List each once, and give files distinct names."
             )
-        problems = load_problems(entry.source, "test")
+        problems = load_problems(entry, "test")
         tasks = make_tasks(problems[: spec.limit], source, instruction)
         check_context(tasks, source, max_new_tokens, setting)
         benchmarks[name] = Benchmark(name, tasks, entry.samples or spec.samples, problems)

@@ -1,0 +1,199 @@
+import base64
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from rlmath.errors import UserError
+from rlmath.evaluation.report import charts, write_report
+from rlmath.evaluation.report.differences import compare
+from rlmath.evaluation.report.runs import read_runs
+from rlmath.evaluation.report.typeset import typeset
+from rlmath.evaluation.results import write_results
+from rlmath.evaluation.statistics import mean_score, paired_difference
+from rlmath.rollout.interface import SamplingParams
+from tests.evaluation.graded import grade
+
+MARKUP = [
+    "</div></details><script>document.title = 'ran'</script>",
+    "<img src=x onerror=\"document.title = 'ran'\">",
+    r"$\text{</math><img src=x onerror=document.title='ran'>}$",
+    r"$\text{&lt;img src=x&gt;}$ $\href{javascript:void(0)}{x}$ $\style{position:fixed}{x}$",
+    '\x1b[2J {{ 7 * 7 }} ", "answer": "1", "correct": true <!--',
+]
+
+
+def make_run(folder, evals, metrics=({"step": 0, "reward/mean": 0.5},), temperature=1.0):
+    folder.mkdir(parents=True)
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in metrics))
+    for step, samples in evals.items():
+        write_results({"sums": samples}, SamplingParams(8, temperature), folder / f"evals/step-{step}")
+    return folder
+
+
+def solving(solved, order=range(20)):
+    """Both samples of the first `solved` problems are correct."""
+    groups = (grade(i, "1", ["1" if n < solved else "2"] * 2, f"Sum {n}") for i, n in enumerate(order))
+    return [sample for group in groups for sample in group]
+
+
+def test_two_runs_are_overlaid_and_paired_by_problem_and_not_by_position(tmp_path):
+    a = make_run(tmp_path / "a/run", {0: solving(1), 2: solving(2), 10: solving(5)})
+    b = make_run(tmp_path / "b/run", {10: solving(12, range(21, -1, -1))}, temperature=0.6)
+    text = write_report([a, b], tmp_path / "new/both.html")
+
+    expected = paired_difference([1] * 5 + [0] * 15, [1] * 12 + [0] * 8).as_points()
+    assert expected.startswith("+35.0 points")
+    assert f"sums, b/run (step 10) minus a/run (step 10): {expected}, paired on 20 problems" in text
+    assert "temperature differs: 0.6 against 1.0; problems that only one of them has: 2" in text
+    page = (tmp_path / "new/both.html").read_text()
+    assert expected in page
+    files = sorted((tmp_path / "new").iterdir())
+    assert [file.name for file in files] == ["both-accuracy.png", "both-health.png", "both.html"]
+    pictures = [f"data:image/png;base64,{base64.b64encode(file.read_bytes()).decode()}" for file in files[:2]]
+    assert re.findall(r'(?:src|href)="(.*?)"', page) == ["data:,", *pictures]
+
+
+def test_the_curves_plot_the_runs_figures(tmp_path, monkeypatch):
+    rows = [{"step": 0, "reward/accuracy": 0.25}, {"step": 1, "reward/accuracy": None, "entropy": 2.0}]
+    run = make_run(tmp_path / "run", {0: solving(2), 10: solving(15), 5: solving(5)}, rows)
+    monkeypatch.setattr(charts, "_png", lambda figure: figure)
+    figures = charts.draw_charts(read_runs([run]))
+    training, benchmark = figures["accuracy"].axes
+    assert training.lines[0].get_xydata().tolist() == [[0, 0.25]]
+    assert benchmark.lines[0].get_xydata().tolist() == [[0, 0.1], [5, 0.25], [10, 0.75]]
+    _, low, high = mean_score([1] * 15 + [0] * 5)
+    assert benchmark.collections[1].get_segments()[2].tolist() == [[10, low], [10, high]]
+    assert [axes.get_title() for axes in figures["health"].axes] == ["Reward", "Entropy (nats a token)"]
+
+
+def test_a_lone_run_is_compared_with_its_start_while_it_has_the_samples(tmp_path):
+    run = make_run(tmp_path / "run", {0: solving(2), 4: solving(12)})
+    assert "step 4 minus step 0: +50.0 points" in compare(read_runs([run]))[0].describe()
+    (run / "evals/step-4/sums.jsonl").unlink()
+    assert "step 0: none; the graded samples are missing" in write_report([run], run / "report.html")
+
+
+def test_a_run_that_has_barely_begun_is_reported_without_torch_or_random_numbers(tmp_path):
+    run = make_run(tmp_path / r"_$\oops$ 数", {}, [])
+    (run / "metrics.jsonl").write_text('{"step": 0, "reward/mean": null}\n{"step": 1, "rew')
+    program = """
+import pathlib, random, sys, numpy
+states = lambda: (random.getstate(), str(numpy.random.get_state()))
+before = states()
+from rlmath.evaluation.report import write_report
+write_report([pathlib.Path()], pathlib.Path("report.html"))
+assert states() == before and "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", program], cwd=run, check=True)
+    assert f"{run.name} is at step 0" in (run / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("runs", "out", "damaged", "message"),
+    [
+        (["nowhere"], "r.html", None, "nowhere is not a run: it does not exist"),
+        (["run/evals"], "r.html", None, "it has no metrics.jsonl"),
+        (["run", "run/../run"], "r.html", None, "named twice"),
+        (["run"], "run/metrics.jsonl", None, r"ends in \.html"),
+        (["run"], "run/metrics.jsonl/r.html", None, "Cannot write"),
+        (["run"], "r.html", "metrics.jsonl", r"metrics\.jsonl, line 1"),
+        (["run"], "r.html", "evals/step-0/results.json", "lacks figures for 'sums'"),
+        (["run"], "r.html", "evals/step-0/sums.jsonl", r"sums\.jsonl, line 1"),
+    ],
+)
+def test_a_mistake_is_named_and_the_old_page_stays(tmp_path, monkeypatch, runs, out, damaged, message):
+    monkeypatch.chdir(tmp_path)
+    make_run(Path("run"), {0: solving(2)})
+    Path("r.html").write_text("old")
+    if damaged:
+        Path("run", damaged).write_text('{"sums": 1}\n')
+    with pytest.raises(UserError, match=message):
+        write_report(list(map(Path, runs)), Path(out))
+    assert Path("r.html").read_text() == "old"
+
+
+def test_long_responses_leave_the_page_small(tmp_path):
+    working = "".join(
+        f"Then $x_{{{n}}} = \\frac{{{n}}}{{2}}$ follows from the line above.\n" for n in range(600)
+    )
+    samples = [replace(s, response=working + s.response) for s in solving(50, range(100))]
+    run = make_run(tmp_path / "run", {0: samples, 1: samples})
+    write_report([run], run / "report.html")
+    page = (run / "report.html").read_text()
+    assert len(page) < 3_500_000 < (run / "evals/step-1/sums.jsonl").stat().st_size
+    assert page.count("<article") == page.count("x_{300}") == page.count("<menclose") > 20
+
+
+@pytest.mark.parametrize(
+    ("text", "formulas"),
+    [
+        (r"$a$, \(b\), $$c$$, \[d\], \boxed{\frac{1}{2}} and \begin{align*}e&=f\end{align*}", 6),
+        (r"It costs $5 and $6, or \$7 and \$8.", 0),
+        (r"It costs $5, so $x = \$5$ and $ y $.", 2),
+        (r"$\frac{1}{$ $\left($ $x^$ \[ never closed", 0),
+        (r"$\def\a{\a\a}\a$ $50% of 8$ $\phantom{3}$", 0),
+        ("$" + "{" * 490 + "}" * 490 + r"\left($" + r"\boxed{" * 2000 + r"\[" * 2000, 0),
+    ],
+    ids=["delimiters", "money", "money and math", "broken", "would hide text", "degenerate"],
+)
+def test_tex_is_typeset_and_the_rest_is_left_as_written(text, formulas):
+    result = str(typeset(text))
+    assert result.count("<math") == formulas
+    assert formulas or html.unescape(result) == text
+
+
+PROBE = """<script>onload = () => {
+  const all = selector => [...document.querySelectorAll(selector)];
+  all("details").forEach(details => details.open = true);
+  const [top, bottom] = all("article mfrac > *").map(part => part.getBoundingClientRect());
+  const shown = id => (document.getElementById(id).click(), all("article").filter(a => a.checkVisibility()));
+  document.body.textContent = JSON.stringify({
+    title: document.title,
+    pictures: all("img").map(image => image.naturalWidth > 0),
+    foreign: all("details :is(script, img, a, [href], [style])").length,
+    stacked: top.bottom <= bottom.top && top.height > 0,
+    text: all("article .text").map(text => text.textContent).join(),
+    filtered: ["only-correct", "only-incorrect", "only-truncated"].map(id => shown(id).length),
+  });
+}</script>"""
+
+
+def test_in_a_browser_math_is_typeset_and_model_text_stays_text(tmp_path):
+    browser = shutil.which("chromium") or pytest.skip("chromium is not on PATH")
+    samples = grade(0, "0.5", [r"\frac12", r"\frac{2}{4}"])
+    for index, text in enumerate(MARKUP, start=1):
+        samples += [
+            replace(s, response=text, answer=text) for s in grade(index, text, [None] * 2, text, subject=text)
+        ]
+    samples[2] = replace(samples[2], truncated=True)
+    run = make_run(tmp_path / "run", {0: samples})
+    assert "\x1b" not in write_report([run], run / "report.html")
+
+    # Without its security policy, so that the probe runs and escaping alone is on trial.
+    page, policies = re.subn("<meta http-equiv.*", lambda _: PROBE, (run / "report.html").read_text())
+    (tmp_path / "probed.html").write_text(page)
+    flags = (
+        "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync dump-dom"
+    )
+    flags += " disable-component-update" + " no-sandbox" * (os.geteuid() == 0)
+    command = [browser, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path / 'profile'}"]
+    output = subprocess.run([*command, (tmp_path / "probed.html").as_uri()], capture_output=True, timeout=60)
+    seen = json.loads(html.unescape(re.search("<body>(.*)</body>", output.stdout.decode())[1]))
+
+    text = seen.pop("text")
+    assert policies == 1 and all(markup in text for markup in MARKUP if "$" not in markup)
+    assert seen == {
+        "title": "run · rlmath",
+        "pictures": [True, True],
+        "foreign": 0,
+        "stacked": True,
+        "filtered": [1, 5, 1],
+    }
