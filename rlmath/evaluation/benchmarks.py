@@ -34,6 +34,12 @@ class Benchmark:
     """With those that `limit` leaves out, for decontamination."""
 
 
+Job = tuple[Benchmark, int]
+"""A problem, by its index."""
+Named = tuple[str, GradedSample]
+"""A sample, with its benchmark's name."""
+
+
 def load_benchmarks(
     spec: EvalSpec, source: ModelSource, instruction: str, max_new_tokens: int, setting: str
 ) -> list[Benchmark]:
@@ -59,9 +65,23 @@ def evaluate(
     params: SamplingParams,
     seed: int,
 ) -> Graded:
-    """Processes share the problems, and each gets every result. All benchmarks decode in one batch."""
+    """All benchmarks decode in one batch."""
+    return collate(benchmarks, sample_and_grade(sampler, tokenizer, list_jobs(benchmarks), params, seed))
+
+
+def list_jobs(benchmarks: Sequence[Benchmark]) -> list[Job]:
+    return [(benchmark, index) for benchmark in benchmarks for index in range(len(benchmark.tasks))]
+
+
+def sample_and_grade(
+    sampler: Sampler,
+    tokenizer: PreTrainedTokenizerBase,
+    jobs: Sequence[Job],
+    params: SamplingParams,
+    seed: int,
+) -> list[Named]:
+    """Processes share the problems, and each gets every result."""
     state = PartialState()
-    jobs = [(benchmark, index) for benchmark in benchmarks for index in range(len(benchmark.tasks))]
     jobs = jobs[state.process_index :: state.num_processes]
     requests = [
         Request(b.tasks[index].tokens, b.samples, (seed, Stream.EVAL, zlib.crc32(b.name.encode()), index))
@@ -72,8 +92,14 @@ def evaluate(
         for (benchmark, index), group in zip(jobs, sampler.sample(requests, params), strict=True)
         for sample in _grade(benchmark.tasks[index].problem, index, group, tokenizer)
     ]
+    return gather_object(mine)
+
+
+def collate(benchmarks: Sequence[Benchmark], samples: Sequence[Named]) -> Graded:
+    # Two copies of one command may have written the same samples to a journal.
+    unique = {(sample.problem_index, sample.sample_index, name): sample for name, sample in samples}
     graded: Graded = {benchmark.name: [] for benchmark in benchmarks}
-    for name, sample in sorted(gather_object(mine), key=lambda pair: pair[1].problem_index):
+    for (_, _, name), sample in sorted(unique.items()):
         graded[name].append(sample)
     return graded
 

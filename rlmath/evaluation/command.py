@@ -1,24 +1,33 @@
 """`rlmath eval`: one model on some benchmarks."""
 
 import itertools
+import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from accelerate import PartialState
+from accelerate.utils import gather_object
 
 from rlmath.config import DEFAULT_INSTRUCTION, EvalSpec, ModelSpec
 from rlmath.errors import UserError
-from rlmath.evaluation.benchmarks import evaluate, load_benchmarks
+from rlmath.evaluation.benchmarks import Job, collate, list_jobs, load_benchmarks, sample_and_grade
+from rlmath.evaluation.journal import append_to_journal, journal_name, open_journal
 from rlmath.evaluation.results import read_results, write_results
 from rlmath.evaluation.summary import describe
 from rlmath.model.memory import explain_out_of_memory
 from rlmath.model.policy import check_loadable, load_policy, resolve_dtype
 from rlmath.model.source import resolve_model
 from rlmath.model.threads import threads_for
-from rlmath.rollout import make_sampler
+from rlmath.rollout import ENGINE_BATCH, GENERATE_BATCH, make_sampler
+from rlmath.rollout.engine import Engine
 from rlmath.rollout.interface import SamplingParams
 
+logger = logging.getLogger(__name__)
+
 DEFAULT_MAX_NEW_TOKENS = 4096
+# Saving waits for the longest response, so a sampler's batch is filled several times between saves.
+BATCHES_BETWEEN_SAVES = 4
 
 
 def evaluate_model(model: str, spec: EvalSpec, seed: int, out: Path | None) -> str:
@@ -32,20 +41,58 @@ def evaluate_model(model: str, spec: EvalSpec, seed: int, out: Path | None) -> s
     benchmarks = load_benchmarks(spec, source, instruction, max_new_tokens, "--max-new-tokens")
     check_loadable(source, None, dtype, state.device, train=False)
 
-    folder = out or next(path for n in itertools.count(1) if not (path := Path(f"runs/eval-{n}")).exists())
-    for entry in spec.benchmarks:
-        if any(Path(entry.source).resolve() == (folder / f"{b.name}.jsonl").resolve() for b in benchmarks):
-            raise UserError(f"The graded samples would overwrite {entry.source}. Choose another --out.")
-    if state.is_main_process:
-        # An unusable folder should fail before the sampling, not after it.
-        folder.mkdir(parents=True, exist_ok=True)
-        read_results(folder)
+    if out is not None:
+        for entry in spec.benchmarks:
+            if any(Path(entry.source).resolve() == (out / f"{b.name}.jsonl").resolve() for b in benchmarks):
+                raise UserError(f"The graded samples would overwrite {entry.source}. Choose another --out.")
+        if state.is_main_process:
+            # An unusable folder should fail before the model loads, not after the sampling.
+            out.mkdir(parents=True, exist_ok=True)
+            read_results(out)
 
-    sampler = make_sampler(load_policy(source, None, dtype, state.device, train=False))
-    params = SamplingParams(max_new_tokens, spec.temperature)
+    policy = load_policy(source, None, dtype, state.device, train=False)
+    sampler, params = make_sampler(policy), SamplingParams(max_new_tokens, spec.temperature)
+    name = journal_name(policy, benchmarks, params, seed, dtype)
+    folder = out or _default_folder(name)
+    journal, samples = folder / name, []
+    if state.is_main_process:
+        folder.mkdir(parents=True, exist_ok=True)
+        samples = open_journal(journal)
+    done = set(gather_object([(name, sample.problem_index) for name, sample in samples]))
+    jobs = [(b, index) for b, index in list_jobs(benchmarks) if (b.name, index) not in done]
+    if samples:
+        logger.warning(
+            f"Continuing the eval in {folder}: {len(jobs)} of {len(jobs) + len(done)} problems are left."
+        )
+
+    batch = state.num_processes * (ENGINE_BATCH if isinstance(sampler, Engine) else GENERATE_BATCH)
     with threads_for(source.config), explain_out_of_memory("Lower --max-new-tokens."):
-        graded = evaluate(sampler, source.tokenizer, benchmarks, params, seed)
+        for part in _split(jobs, BATCHES_BETWEEN_SAVES * batch):
+            graded = sample_and_grade(sampler, source.tokenizer, part, params, seed)
+            if state.is_main_process:
+                append_to_journal(journal, graded)
+                samples += graded
     if not state.is_main_process:
         return ""
-    lines = [describe(name, summary) for name, summary in write_results(graded, params, folder).items()]
+    summaries = write_results(collate(benchmarks, samples), params, folder)
+    journal.unlink(missing_ok=True)
+    lines = [describe(name, summary) for name, summary in summaries.items()]
     return "\n".join([*lines, f"Brackets hold 95% intervals. Results are in {folder}"])
+
+
+def _default_folder(journal: str) -> Path:
+    """The one in which this eval was interrupted, or else a new one."""
+    unfinished = (file.parent for file in Path("runs").glob(f"eval-*/{journal}"))
+    unused = (path for n in itertools.count(1) if not (path := Path(f"runs/eval-{n}")).exists())
+    return next(itertools.chain(unfinished, unused))
+
+
+def _split(jobs: Sequence[Job], samples: int) -> Iterator[list[Job]]:
+    part: list[Job] = []
+    for job in jobs:
+        part.append(job)
+        if sum(benchmark.samples for benchmark, _ in part) >= samples:
+            yield part
+            part = []
+    if part:
+        yield part

@@ -1,15 +1,19 @@
 import json
+import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from rlmath.config import EvalSpec
+from rlmath.config import EvalSpec, ModelSpec
 from rlmath.data.problems import Problem
 from rlmath.errors import UserError
-from rlmath.evaluation.benchmarks import Benchmark, evaluate, summarize
+from rlmath.evaluation import command
+from rlmath.evaluation.benchmarks import Benchmark, evaluate, load_benchmarks, summarize
 from rlmath.evaluation.command import evaluate_model
 from rlmath.evaluation.tasks import Task
 from rlmath.model.chat import encode_texts
+from rlmath.model.source import resolve_model
 from rlmath.model.tokenizer import byte_tokenizer
 from rlmath.rollout.interface import Rollout, SamplingParams
 from tests.helpers import TINY_KIMI, make_policy
@@ -75,7 +79,7 @@ def test_a_second_eval_into_a_folder_adds_to_its_results(model):
 
 
 def test_a_prompt_past_the_length_limit_is_named(model):
-    with pytest.raises(UserError, match=r"sums.csv, row 1: .* length limit of 40\. Lower --max-new-tokens"):
+    with pytest.raises(UserError, match=r"sums.csv, line 2: .* length limit of 40\. Lower --max-new-tokens"):
         evaluate_model(model, EvalSpec(benchmarks="sums.csv", max_new_tokens=35), 0, None)
 
 
@@ -83,3 +87,51 @@ def test_the_samples_never_overwrite_the_benchmark(model):
     Path("sums.jsonl").write_text('{"problem": "1+1=", "answer": 2}')
     with pytest.raises(UserError, match="would overwrite"):
         evaluate_model(model, EvalSpec(benchmarks="sums.jsonl"), 0, Path())
+
+
+def test_math500_keeps_its_subjects_and_levels_and_all_its_problems_past_the_limit(data_dir):
+    file = data_dir / "benchmarks/math500.jsonl"
+    source = resolve_model(ModelSpec(config=TINY_KIMI | {"model_max_length": 4096}))
+    (benchmark,) = load_benchmarks(EvalSpec(benchmarks=str(file), limit=40), source, "", 1, "")
+    assert len(benchmark.all_problems) == 500
+
+    class Silent:
+        def sample(self, requests, params):
+            return [[Rollout(request.prompt, [], None, None, "stop")] for request in requests]
+
+    summary = summarize(evaluate(Silent(), source.tokenizer, [benchmark], SamplingParams(1), 0)["math500"])
+    rows = [json.loads(line) for line in file.read_text().splitlines()[:40]]
+    for column in ("subject", "level"):
+        counts = {name: part["problems"] for name, part in summary[f"by_{column}"].items()}
+        assert counts == Counter(str(row[column]) for row in rows)
+
+
+@pytest.mark.parametrize(("change", "sampled"), [(None, [1, 2]), ("seed", [0, 1, 2]), ("weights", [0, 1, 2])])
+def test_an_interrupted_eval_continues_unless_it_has_changed(model, monkeypatch, change, sampled):
+    spec = EvalSpec(benchmarks="sums.csv", samples=2, max_new_tokens=4)
+    sample_and_grade, seen, stop_at = command.sample_and_grade, [], 1
+
+    def watched(sampler, tokenizer, jobs, *settings):
+        if jobs[0][1] == stop_at:
+            raise KeyboardInterrupt
+        seen.extend(index for _, index in jobs)
+        return sample_and_grade(sampler, tokenizer, jobs, *settings)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(command, "BATCHES_BETWEEN_SAVES", 0)
+        patch.setattr(command, "sample_and_grade", watched)
+        with pytest.raises(KeyboardInterrupt):
+            evaluate_model(model, spec, 0, None)
+        (journal,) = Path("runs/eval-1").iterdir()
+        journal.write_text(journal.read_text() + '[["sums", {"problem_in')
+        if change == "weights":
+            os.utime("model/model.safetensors", (0, 0))
+        seen, stop_at = [], None
+        evaluate_model(model, spec, int(change == "seed"), None)
+
+    assert seen == sampled
+    assert journal.exists() == bool(change)
+    if not change:
+        evaluate_model(model, spec, 0, Path("whole"))
+        for file in ("sums.jsonl", "results.json"):
+            assert Path("runs/eval-1", file).read_text() == Path("whole", file).read_text()
