@@ -67,6 +67,18 @@ def evaluate(
 
 
 @app.command()
+def export(
+    checkpoint: Annotated[str, typer.Argument(help="A checkpoint or a model folder.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],
+) -> None:
+    """Merge any adapter, and write the model in the released checkpoint's layout."""
+    _quiet_libraries()
+    from rlmath.train.export import export
+
+    print(export(checkpoint, folder))
+
+
+@app.command()
 def grade(
     file: Annotated[Path, typer.Argument(help="Rows of gold and response, and optionally question.")],
     lenient: Annotated[bool, typer.Option("--lenient", help="Also take answers that are not boxed.")] = False,

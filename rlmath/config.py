@@ -15,6 +15,9 @@ from pydantic import (
     model_validator,
 )
 
+from rlmath.algorithms.presets import PRESETS
+from rlmath.data.spec import SourceSpec
+
 DEFAULT_INSTRUCTION = "Reason step by step, and put your final answer in \\boxed{}."
 
 OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
@@ -52,11 +55,19 @@ class ModelSpec(Section):
         return self
 
 
+class PreselectSpec(Section):
+    samples: Annotated[int, Field(ge=2)] = 8
+    above: float = 0.0
+    below: float = 1.0
+
+
 class DataSpec(Section):
     train: Annotated[list[str], OneOrMany, Field(min_length=1)]
     instruction: str = DEFAULT_INSTRUCTION
     max_prompt_tokens: PositiveInt = 1024
     drop_long_prompts: bool = False
+    preselect: PreselectSpec | None = None
+    ptx: Annotated[list[str], OneOrMany, Field(min_length=1)] | None = None
 
 
 class WarmStartSpec(Section):
@@ -78,15 +89,49 @@ class RolloutSpec(Section):
     max_batch: PositiveInt | None = None
 
 
+class FunctionSpec(Section):
+    function: str
+    options: dict[str, Any] | None = None
+
+
+class CriticSpec(Section):
+    learning_rate: PositiveFloat | None = None
+    warmup_steps: NonNegativeInt = 10
+    clip: PositiveFloat = 0.2
+    gamma: Fraction = 1.0
+    gae_lambda: Annotated[float, Field(ge=0, le=1)] = 0.95
+    whiten: bool = True
+
+
 class AlgorithmSpec(Section):
-    name: Literal["grpo"] = "grpo"
+    name: str = "grpo"
+    advantage: Annotated[FunctionSpec, _shorthand_for("function")] = FunctionSpec(function="group_normalized")
+    loss: Annotated[FunctionSpec, _shorthand_for("function")] = FunctionSpec(function="clipped")
+    average: Literal["sequence", "token", "sum", "constant"] = "sequence"
     clip_low: Fraction = 0.2
     clip_high: PositiveFloat = 0.2
+    tau: NonNegativeFloat = 0.1
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
     kl_coef: NonNegativeFloat = 0.0
-    average: Literal["sequence", "token"] = "sequence"
     epochs: PositiveInt = 1
     minibatches: PositiveInt = 1
+    target_kl: PositiveFloat | None = None
+    entropy_floor: Fraction | None = None
+    resample_rounds: NonNegativeInt = 0
+    mask_truncated: bool = False
+    ptx_coef: NonNegativeFloat = 0.0
+    ptx_batch: PositiveInt = 16
+    critic: CriticSpec = CriticSpec()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _start_from_the_preset(cls, settings: Any) -> Any:
+        if not isinstance(settings, dict):
+            return settings
+        name = str(settings.get("name", "grpo"))
+        if name not in PRESETS:
+            raise ValueError(f"algorithm.name must be one of {', '.join(PRESETS)}, not '{name}'")
+        return PRESETS[name] | settings
 
 
 class OptimizerSpec(Section):
@@ -102,15 +147,12 @@ class LearnerSpec(Section):
     activation_checkpointing: bool = False
 
 
-class RewardSpec(Section):
-    function: str
+class RewardSpec(FunctionSpec):
     weight: float = 1.0
     name: str | None = None
-    options: dict[str, Any] | None = None
 
 
-class BenchmarkSpec(Section):
-    source: str
+class BenchmarkSpec(SourceSpec):
     samples: PositiveInt | None = None
 
 
@@ -126,6 +168,7 @@ class EvalSpec(Section):
 class CheckpointSpec(Section):
     every: PositiveInt = 50
     keep: PositiveInt = 2
+    best: str | None = None
 
 
 class Recipe(Section):

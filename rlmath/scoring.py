@@ -1,34 +1,26 @@
 """Loads a recipe's reward functions and calls them as TRL would. `docs/rewards.md` has the convention."""
 
 import asyncio
-import hashlib
-import importlib
-import importlib.util
 import inspect
 import math
 import pickle
-import sys
 import threading
-import traceback
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from statistics import fmean
-from types import ModuleType
 from typing import Any
 
 from transformers import TrainerState
 
 from rlmath.config import RewardSpec
-from rlmath.errors import UserError, did_you_mean, first_line
-from rlmath.shipped import REWARDS
+from rlmath.errors import UserError, did_you_mean
+from rlmath.plugins import SAMPLE_ARGUMENTS, describe_error, load_function, parameters
 
 # The training loop logs `reward/mean` and `reward/std` itself.
 RESERVED_NAMES = ("mean", "std")
-SAMPLE_ARGUMENTS = {"prompts", "completions", "completion_ids", "problem", "answer", "solution"}
 
 
 @dataclass(frozen=True)
@@ -125,7 +117,7 @@ class _Call:
             is_list = isinstance(output, Iterable) and not isinstance(output, str | bytes | Mapping | set)
             values = list(output) if is_list else None
         except Exception as error:
-            raise self._error(f"raised {_describe(error)} on {self._culprit(error)}") from error
+            raise self._error(f"raised {describe_error(error)} on {self._culprit(error)}") from error
         if values is None:
             raise self._error(f"returned {output!r:.60}, not a list with a value for each completion")
         if len(values) != count:
@@ -165,7 +157,7 @@ class _Call:
         for index in range(len(self.samples["completions"])):
             alone = {name: values[index : index + 1] for name, values in self.samples.items()}
             again = _Call(self.reward, alone, self.step, self.max_steps).output.exception()
-            if again is not None and _describe(again) == _describe(error):
+            if again is not None and describe_error(again) == describe_error(error):
                 return self._sample(index)
         return f"the batch that starts with {self._sample(0)}"
 
@@ -180,91 +172,14 @@ class _Call:
 
 
 def _load(spec: RewardSpec) -> _Reward:
-    source, _, attribute = spec.function.rpartition(":")
-    if not source or not attribute:
-        raise UserError(f"Write the reward '{spec.function}' as file.py:function or module:function.")
-    module = _import(source)
-    function = getattr(module, attribute, None)
-    if not callable(function):
-        functions = [name for name, value in vars(module).items() if callable(value)]
-        raise UserError(f"{source} has no function '{attribute}'.{did_you_mean(attribute, functions)}")
-    if spec.options is not None:
-        function = _call_factory(function, spec.function, spec.options)
-    accepts, requires = _parameters(function)
+    function = load_function(spec, "reward")
+    accepts, requires = parameters(function)
     if spec.options is None and accepts is not None and not accepts & SAMPLE_ARGUMENTS:
         raise UserError(
             f"{spec.function} does not take `completions`. If it is a factory, give it `options` "
             f"({', '.join(sorted(accepts)) or 'it has none'}; write {{}} for the defaults)."
         )
-    return _Reward(spec.name or attribute, spec.weight, function, accepts, requires)
-
-
-def _call_factory(factory: Callable[..., Any], label: str, options: dict[str, Any]) -> Callable[..., Any]:
-    accepts, requires = _parameters(factory)
-    if SAMPLE_ARGUMENTS.intersection(requires):
-        raise UserError(f"{label} is a reward function, not a factory. Remove its `options`.")
-    for option in options:
-        if accepts is not None and option not in accepts:
-            hint = did_you_mean(option, accepts) or f" It has: {', '.join(sorted(accepts)) or 'none'}."
-            raise UserError(f"{label} has no option '{option}'.{hint}")
-    if missing := [name for name in requires if name not in options]:
-        raise UserError(f"{label} needs these options too: {', '.join(missing)}.")
-    try:
-        function = factory(**options)
-    except Exception as error:
-        raise UserError(f"{label} refused its options with {_describe(error)}.") from error
-    if not callable(function):
-        raise UserError(f"{label} has `options`, so it must return a reward function, not {function!r:.60}.")
-    return function
-
-
-def _parameters(function: Callable[..., Any]) -> tuple[set[str] | None, list[str]]:
-    """The keywords that a function accepts (None for any), and those that it requires."""
-    parameters = inspect.signature(function).parameters.values()
-    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    accepts_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    return None if accepts_any else {p.name for p in named}, [p.name for p in named if p.default is p.empty]
-
-
-def _import(source: str) -> ModuleType:
-    is_file = source.endswith(".py")
-    path = Path(source).expanduser()
-    if is_file and not path.is_file():
-        hint = did_you_mean(source, map(str, path.parent.glob("*.py"))) or _shipped_hint(path.stem)
-        raise UserError(f"There is no reward file {source} (working directory: {Path.cwd()}).{hint}")
-    # Appended, so that a user's file can import its neighbours but never shadows an installed package.
-    folder = str(path.resolve().parent if is_file else Path.cwd())
-    if folder not in sys.path:
-        sys.path.append(folder)
-    importlib.invalidate_caches()
-    try:
-        return _import_file(path.resolve()) if is_file else importlib.import_module(source)
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
-            nearby = [file.stem for file in Path.cwd().glob("*.py")]
-            hint = did_you_mean(source, nearby) or _shipped_hint(source.rpartition(".")[2])
-            raise UserError(f"There is no reward module '{source}'.{hint}") from error
-        raise UserError(f"Importing the reward {source} raised {_describe(error)}.") from error
-
-
-def _import_file(path: Path) -> ModuleType:
-    # Named by path and content: two rewards from one file share its state, and an edited file is read again.
-    name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
-def _shipped_hint(stem: str) -> str:
-    hint = did_you_mean(stem, (file.stem for file in REWARDS.glob("*.py")))
-    return hint.replace(" '", " 'rlmath.rewards.")
+    return _Reward(spec.name or spec.function.rpartition(":")[2], spec.weight, function, accepts, requires)
 
 
 @cache
@@ -284,14 +199,6 @@ def _is_finite_number(value: Any) -> bool:
         return math.isfinite(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         return False
-
-
-def _describe(error: BaseException) -> str:
-    """The error and the line that raised it, since the user gets no traceback."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(".py")]
-    is_located = frames and not isinstance(error, SyntaxError)
-    place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if is_located else ""
-    return f"{type(error).__name__} ({first_line(error)}){place}"
 
 
 def _shortened(text: str) -> str:

@@ -8,3 +8,6 @@ class Stream(IntEnum):
     ROLLOUT = 2
     MINIBATCHES = 3
     EVAL = 4
+    RESAMPLE = 5
+    PTX = 6
+    PRESELECT = 7

@@ -13,6 +13,10 @@ MANUAL = (Path(__file__).parents[1] / "docs/api.md").read_text()
 PYTHON = {
     "rlmath.train.train": "recipe, overrides",
     "rlmath.errors.UserError": "",
+    "rlmath.algorithms.advantages.AdvantageInputs": "rewards, lengths",
+    "rlmath.algorithms.losses.LossInputs": (
+        "logprobs, old_logprobs, rollout_logprobs, reference_logprobs, advantages, lengths"
+    ),
     "rlmath.verify.verify": "response, gold, question, lenient",
     "rlmath.verify.Verdict": "",
     "rlmath.verify.Reason": "",
@@ -26,6 +30,7 @@ PYTHON = {
 FLAGS = {
     "train": [],
     "eval": ["--samples", "--limit", "--max-new-tokens", "--temperature", "--seed", "--out"],
+    "export": [],
     "grade": ["--lenient"],
 }
 

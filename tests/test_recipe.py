@@ -34,7 +34,7 @@ def test_overrides_are_dotted_keys_with_yaml_values():
         ("model.lora.rnak=3", "Did you mean 'model.lora.rank'?"),
         ("rewards=[{function: a, wieght: 1}]", "weight'?"),
         ("steps=-1", "'steps' is -1: input should be greater"),
-        ("algorithm.name=sft", "'algorithm.name' is 'sft'"),
+        ("algorithm.name=sft", "algorithm.name must be one of grpo, dr_grpo"),
         ("model={}", "set model.path"),
         ("steps", "not of the form key=value"),
         ("steps.every=1", "'steps' has no keys"),
@@ -57,6 +57,11 @@ def test_exponents_are_numbers_and_text_stays_as_typed():
     recipe = load_recipe("quickstart", overrides)
     assert (recipe.data.instruction, recipe.model.revision, recipe.out) == (text, "0123", Path("a b"))
     assert recipe.model.config["rms_norm_eps"] == 1e-6
+
+
+def test_a_preset_gives_way_to_the_recipe():
+    algorithm = load_recipe("quickstart", ["algorithm.name=dapo", "algorithm.resample_rounds=1"]).algorithm
+    assert (algorithm.clip_high, algorithm.resample_rounds) == (0.28, 1)
 
 
 def test_a_repeated_key_is_refused(tmp_path):

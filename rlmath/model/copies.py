@@ -13,15 +13,24 @@ from rlmath.model.network import Network
 N = TypeVar("N", bound=Network)
 
 
-def _substitute(network: N, replacements: dict[Tensor, Tensor]) -> N:
+def _substitute(network: N, replacements: dict[Tensor, Tensor], trainable: bool = False) -> N:
     memo = {id(tensor): tensor for tensor in itertools.chain(network.parameters(), network.buffers())}
-    memo |= {id(old): nn.Parameter(new, requires_grad=False) for old, new in replacements.items()}
+    memo |= {id(old): nn.Parameter(new, requires_grad=trainable) for old, new in replacements.items()}
     return copy.deepcopy(network, memo)
 
 
 def snapshot(network: N) -> N:
     """The network as it is now, whatever training later does to it."""
     return _substitute(network, {p: p.detach().clone() for p in network.parameters() if p.requires_grad})
+
+
+def trainable_copy(network: N) -> N:
+    """A network that trains apart from this one, with no output head."""
+    head = network.output_head
+    used = (p for module in network.modules() if module is not head for p in module.parameters(recurse=False))
+    twin = _substitute(network, {p: p.detach().clone() for p in used if p.requires_grad}, trainable=True)
+    twin.output_head.weight = twin.output_head.bias = None
+    return twin
 
 
 class CastView(Generic[N]):

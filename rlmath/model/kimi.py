@@ -65,9 +65,16 @@ class KimiLinear(Network):
     def checkpoint_activations(self) -> None:
         self.recomputes_layers = True
 
-    def forward(self, batch: Batch, temperature: float = 1.0) -> TokenScores:
+    @property
+    def output_head(self) -> Any:
+        return self.lm_head
+
+    def final_states(self, batch: Batch) -> Tensor:
         x, _ = self._run_packed(batch.inputs, batch.packing, batch.experts, None)
-        hidden = rms_norm(x.index_select(0, batch.scored), self.model.norm).to(self.dtype)
+        return rms_norm(x.index_select(0, batch.scored), self.model.norm)
+
+    def forward(self, batch: Batch, temperature: float = 1.0) -> TokenScores:
+        hidden = self.final_states(batch).to(self.dtype)
         return score_tokens(hidden, self.lm_head.weight, batch.targets, temperature)
 
     def prefill(self, tokens: Tensor, packing: Packing, prefill: Prefill) -> Tensor:

@@ -1,5 +1,9 @@
 """What training needs of any model: log-probs of a batch."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -27,6 +31,14 @@ class Network(nn.Module):
             self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False
         )
 
+    @property
+    def output_head(self) -> Any:
+        raise NotImplementedError
+
+    def final_states(self, batch: Batch) -> Tensor:
+        """What the output head would read, for each completion token."""
+        raise NotImplementedError
+
     def checkpoint_activations(self) -> None:
         """From now on, keep only each layer's input for the backward pass."""
         raise NotImplementedError
@@ -46,15 +58,22 @@ class PaddedNetwork(Network):
             if getattr(module, "gradient_checkpointing", False):
                 module.training = True
 
-    def forward(self, batch: Batch, temperature: float = 1.0) -> TokenScores:
-        pad = batch.packing.pad
+    @property
+    def output_head(self) -> Any:
+        return self.stock.get_output_embeddings()
+
+    def final_states(self, batch: Batch) -> Tensor:
+        return self._at_scored_positions(self.stock.base_model, "last_hidden_state", batch)
+
+    def _at_scored_positions(self, run: Callable[..., Any], field: str, batch: Batch) -> Tensor:
+        mask = batch.packing.pad(torch.ones_like(batch.inputs))
         with self.autocast():
-            mask = pad(torch.ones_like(batch.inputs))
-            # The class's forward, since the warm start points the instance's at this method.
-            output = type(self.stock).forward(
-                self.stock, pad(batch.inputs), attention_mask=mask, use_cache=False
-            )
-        logits = output.logits.flatten(0, 1).index_select(0, mask.flatten().nonzero()[batch.scored, 0])
+            output = run(batch.packing.pad(batch.inputs), attention_mask=mask, use_cache=False)
+        return output[field].flatten(0, 1).index_select(0, mask.flatten().nonzero()[batch.scored, 0])
+
+    def forward(self, batch: Batch, temperature: float = 1.0) -> TokenScores:
+        # The class's forward, since the warm start points the instance's at this method.
+        logits = self._at_scored_positions(partial(type(self.stock).forward, self.stock), "logits", batch)
 
         def score(part: Tensor, targets: Tensor) -> TokenScores:
             return score_logits(part.float(), targets, temperature)

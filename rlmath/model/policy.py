@@ -133,9 +133,13 @@ def load_policy(
         adapter = add_adapter(stock, lora)
     if not train:
         stock.requires_grad_(False)
-    network_class = KimiLinear if source.config.model_type == KIMI_LINEAR else PaddedNetwork
+    return Policy(source, stock, make_network(stock, dtype), adapter, base_fingerprint)
+
+
+def make_network(stock: PreTrainedModel, dtype: torch.dtype) -> Network:
+    network_class = KimiLinear if stock.config.model_type == KIMI_LINEAR else PaddedNetwork
     # Dropout would make the learner a different policy from the sampler.
-    return Policy(source, stock, network_class(stock.eval(), dtype), adapter, base_fingerprint)
+    return network_class(stock.eval(), dtype)
 
 
 def _check_base(folder: Path, manifest: Manifest | None, found: str) -> None:

@@ -6,6 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from safetensors import SafetensorError
+
+from rlmath.errors import UserError, first_line
+
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
@@ -15,9 +19,16 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     partial.mkdir(parents=True)
     try:
         yield partial
+        for file in partial.iterdir():
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
         if path.exists():
             discard_folder(path)
         partial.rename(path)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot write {path}: {first_line(error)}. What was saved before is whole."
+        ) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

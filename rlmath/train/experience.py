@@ -1,5 +1,6 @@
 """The first half of a step: choose problems, sample answers, score them, and compare them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate import PartialState
+from accelerate.utils import gather_object
 from transformers import PreTrainedTokenizerBase
 
-from rlmath.algorithms.advantages import group_normalized
+from rlmath.algorithms.advantages import AdvantageInputs
 from rlmath.config import Recipe
 from rlmath.errors import UserError
 from rlmath.evaluation.tasks import Task
@@ -17,19 +19,34 @@ from rlmath.model.chat import decode
 from rlmath.rollout.interface import Request, Rollout, Sampler, SamplingParams
 from rlmath.scoring import Scorer, Scores
 from rlmath.seeds import Stream
+from rlmath.train.batching import Example
 from rlmath.train.folder import Metrics
-from rlmath.train.statistics import reward_metrics, rollout_metrics, timed
+from rlmath.train.objective import Objective
+from rlmath.train.statistics import length_metrics, reward_metrics, timed
 
 
 @dataclass(frozen=True)
 class Experience:
     """This process's share of a step, with the metrics of the whole."""
 
-    rollouts: list[Rollout]
-    advantages: list[float]
+    examples: list[Example]
     metrics: Metrics
     records: list[dict[str, Any]]
     """Each rollout as text, with its rewards, for people to read."""
+
+
+@dataclass(frozen=True)
+class _Round:
+    """One call to the sampler and the scorer."""
+
+    rollouts: list[Rollout]
+    scores: Scores
+    records: list[dict[str, Any]]
+
+
+def sampling_params(recipe: Recipe) -> SamplingParams:
+    spec = recipe.rollout
+    return SamplingParams(spec.max_new_tokens, spec.temperature, spec.top_k, spec.top_p)
 
 
 def task_indices(tasks: int, per_step: int, step: int, seed: int) -> list[int]:
@@ -47,39 +64,79 @@ class Collector:
         tasks: Sequence[Task],
         sampler: Sampler,
         scorer: Scorer,
+        objective: Objective,
         tokenizer: PreTrainedTokenizerBase,
     ) -> None:
         self.recipe, self.tasks, self.tokenizer = recipe, tasks, tokenizer
-        self.sampler, self.scorer = sampler, scorer
+        self.sampler, self.scorer, self.objective = sampler, scorer, objective
         # A reward sees the same columns at every step, whichever sources its problems come from.
         self.column_names = list(dict.fromkeys(name for task in tasks for name in task.problem.columns))
 
     def collect(self, step: int) -> Experience:
-        spec, seed, state = self.recipe.rollout, self.recipe.seed, PartialState()
-        places = list(enumerate(task_indices(len(self.tasks), spec.prompts, step, seed)))
-        places = places[state.process_index :: state.num_processes]
-        requests = [
-            Request(self.tasks[index].tokens, spec.samples, (seed, Stream.ROLLOUT, step, place))
-            for place, index in places
-        ]
-        params = SamplingParams(spec.max_new_tokens, spec.temperature, spec.top_k, spec.top_p)
+        recipe, state = self.recipe, PartialState()
+        prompts, size = recipe.rollout.prompts, recipe.rollout.samples
+        places = range(state.process_index, prompts, state.num_processes)
+        indices = task_indices(len(self.tasks), prompts, step, recipe.seed)
+        metrics: Metrics = {}
+        first = self._run_round({place: indices[place] for place in places}, step, 0, metrics)
+        groups = dict(zip(places, _grouped(first, size), strict=True))
+        tokens = sum(len(rollout.tokens) for rollout in first.rollouts)
 
-        times: Metrics = {}
+        # Dynamic sampling: a group with nothing to compare gives its place to a random other problem.
+        for attempt in range(1, recipe.algorithm.resample_rounds + 1):
+            chooser = np.random.default_rng((recipe.seed, Stream.RESAMPLE, step, attempt))
+            others = chooser.integers(len(self.tasks), size=prompts).tolist()
+            retried = {place: others[place] for place, group in groups.items() if _is_uniform(group)}
+            if retried:
+                again = self._run_round(retried, step, attempt, metrics)
+                groups |= zip(retried, _grouped(again, size), strict=True)
+                tokens += sum(len(rollout.tokens) for rollout in again.rollouts)
+
+        # Of the first round alone, since the later ones select for difficulty.
+        metrics |= reward_metrics(first.scores, size) | length_metrics(first.rollouts)
+        metrics["tokens_per_second"] = sum(gather_object([tokens])) / metrics["time/sample"]
+        return Experience(self._compare(list(groups.values())), metrics, first.records)
+
+    def _run_round(self, places: dict[int, int], step: int, attempt: int, times: Metrics) -> _Round:
+        """`places` maps a place in the step's batch to the index of its task."""
+        prompts, size = self.recipe.rollout.prompts, self.recipe.rollout.samples
+        requests = [
+            Request(
+                self.tasks[index].tokens,
+                size,
+                (self.recipe.seed, Stream.ROLLOUT, step, attempt * prompts + place),
+            )
+            for place, index in places.items()
+        ]
         with timed(times, "sample"):
-            rollouts = [rollout for group in self.sampler.sample(requests, params) for rollout in group]
+            groups = self.sampler.sample(requests, sampling_params(self.recipe))
+        rollouts = [rollout for group in groups for rollout in group]
         if not all(np.isfinite(rollout.logprobs).all() for rollout in rollouts):
             raise UserError(
                 f"The policy diverged: its log-probs at step {step} are not finite. "
                 "Start again with a lower learning rate."
             )
         with timed(times, "score"):
-            tasks = [self.tasks[index] for _, index in places for _ in range(spec.samples)]
+            tasks = [self.tasks[index] for index in places.values() for _ in range(size)]
             texts = decode(self.tokenizer, [rollout.tokens for rollout in rollouts])
             scores = self._score(tasks, rollouts, texts, step)
-        rewards = torch.tensor([torch.nan if r is None else r for r in scores.total], dtype=torch.float64)
-        advantages = group_normalized(rewards.view(-1, spec.samples)).flatten().tolist()
-        metrics = reward_metrics(scores, spec.samples) | rollout_metrics(rollouts, times["time/sample"])
-        return Experience(rollouts, advantages, metrics | times, _records(tasks, texts, scores))
+        return _Round(rollouts, scores, _records(tasks, texts, scores))
+
+    def _compare(self, groups: list[list[Example]]) -> list[Example]:
+        algorithm = self.recipe.algorithm
+        inputs = AdvantageInputs(
+            rewards=torch.tensor([[e.reward for e in group] for group in groups], dtype=torch.float64),
+            lengths=torch.tensor([[len(e.rollout.tokens) for e in group] for group in groups]),
+        )
+        # Without an estimator, the critic fills them in.
+        advantages = self.objective.advantage(inputs) if self.objective.advantage else inputs.rewards
+        for group, row in zip(groups, advantages.tolist(), strict=True):
+            is_filtered = algorithm.resample_rounds > 0 and _is_uniform(group)
+            for example, advantage in zip(group, row, strict=True):
+                is_masked = algorithm.mask_truncated and example.rollout.stop_reason == "length"
+                example.advantages[:] = advantage
+                example.counts = not (is_filtered or is_masked or math.isnan(example.reward))
+        return [example for group in groups for example in group]
 
     def _score(self, tasks: list[Task], rollouts: list[Rollout], texts: list[str], step: int) -> Scores:
         problems = [task.problem for task in tasks]
@@ -97,6 +154,18 @@ class Collector:
             step=step - 1,
             max_steps=self.recipe.steps,
         )
+
+
+def _grouped(result: _Round, size: int) -> list[list[Example]]:
+    examples = [
+        Example(rollout, math.nan if reward is None else reward, np.zeros(len(rollout.tokens), np.float32))
+        for rollout, reward in zip(result.rollouts, result.scores.total, strict=True)
+    ]
+    return [examples[start : start + size] for start in range(0, len(examples), size)]
+
+
+def _is_uniform(group: list[Example]) -> bool:
+    return len({example.reward for example in group if not math.isnan(example.reward)}) < 2
 
 
 def _records(tasks: list[Task], texts: list[str], scores: Scores) -> list[dict[str, Any]]:

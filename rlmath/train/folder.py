@@ -5,6 +5,7 @@ import logging
 import math
 import re
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,6 +29,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path = path.expanduser()
         self.recipe_file, self.metrics_file = path / "recipe.yaml", path / "metrics.jsonl"
+        self.pass_rates = path / "pass_rates.json"
         self.start, self.warm_start, self.model = path / "start", path / "warm_start", path / "model"
         self.checkpoints, self.evals, self.rollouts = path / "checkpoints", path / "evals", path / "rollouts"
 
@@ -37,21 +39,21 @@ class RunFolder:
     def evaluation(self, step: int) -> Path:
         return self.evals / f"step-{step}"
 
-    def last_checkpoint_step(self) -> int:
-        return max(_steps_in(self.checkpoints), default=0)
+    def checkpoint_steps(self) -> list[int]:
+        return sorted(_steps_in(self.checkpoints))
 
     def is_ours(self) -> bool:
         return self.recipe_file.is_file() and self.recipe_file.read_bytes().startswith(_HEADER.encode())
 
     def contents(self) -> list[Path]:
         """What is there under the names that a run writes."""
-        files = [self.recipe_file, self.metrics_file]
+        files = [self.recipe_file, self.metrics_file, self.pass_rates]
         folders = [self.start, self.warm_start, self.model, self.checkpoints, self.evals, self.rollouts]
         return [path for path in files + folders if path.exists()]
 
     @contextmanager
-    def claim(self, recipe: Recipe) -> Iterator[None]:
-        """Locks the folder, records the recipe, and forgets what came after the last checkpoint."""
+    def claim(self, recipe: Recipe, step: int) -> Iterator[None]:
+        """Locks the folder, records the recipe, and forgets what came after the checkpoint of `step`."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
@@ -60,7 +62,8 @@ class RunFolder:
         with lock:
             settings = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
             replace_text(self.recipe_file, _HEADER + settings)
-            step = self.last_checkpoint_step()
+            for damaged in (self.checkpoint(later) for later in self.checkpoint_steps() if later > step):
+                damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{time.time_ns()}"))
             rows = self.read_metrics()
             kept = [row for row in rows if step and row["step"] <= step]
             if len(kept) < len(rows):
@@ -88,9 +91,14 @@ class RunFolder:
         with atomic_folder(self.rollouts / f"step-{step}") as folder:
             (folder / "rollouts.jsonl").write_text("".join(lines), encoding="utf-8")
 
-    def prune_checkpoints(self, keep: int) -> None:
-        for step in sorted(_steps_in(self.checkpoints))[:-keep]:
-            discard_folder(self.checkpoint(step))
+    def prune_checkpoints(self, keep: int, best: str | None) -> None:
+        """Keeps the last few, and the one that scored highest on the benchmark `best`."""
+        steps, key = self.checkpoint_steps(), f"eval/{best}/accuracy"
+        rows = [row for row in self.read_metrics() if key in row and row["step"] in steps] if best else []
+        best_step = max(rows, key=lambda row: row[key])["step"] if rows else None
+        for step in steps[:-keep]:
+            if step != best_step:
+                discard_folder(self.checkpoint(step))
 
 
 def _line(row: Metrics) -> str:

@@ -7,12 +7,14 @@ from accelerate import PartialState
 
 from rlmath.config import Recipe
 from rlmath.data.sources import load_problems
-from rlmath.errors import UserError
+from rlmath.errors import UserError, did_you_mean
 from rlmath.evaluation.benchmarks import Benchmark, load_benchmarks
 from rlmath.evaluation.tasks import Task, check_context, make_tasks
 from rlmath.model.source import ModelSource
 from rlmath.rollout.interface import SamplingParams
 from rlmath.scoring import Scorer
+from rlmath.train.objective import Objective, load_objective
+from rlmath.train.warm_start import Demonstration, load_demonstrations
 
 logger = logging.getLogger(__name__)
 
@@ -21,13 +23,15 @@ logger = logging.getLogger(__name__)
 class RunInputs:
     tasks: list[Task]
     scorer: Scorer
+    objective: Objective
+    ptx_data: list[Demonstration]
     benchmarks: list[Benchmark]
     eval_params: SamplingParams
 
 
 def load_inputs(recipe: Recipe, source: ModelSource) -> RunInputs:
     _check_batch(recipe, PartialState().num_processes)
-    scorer = Scorer(recipe.rewards)
+    scorer, objective = Scorer(recipe.rewards), load_objective(recipe.algorithm)
     eval_params = SamplingParams(
         recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens, recipe.eval.temperature
     )
@@ -35,7 +39,21 @@ def load_inputs(recipe: Recipe, source: ModelSource) -> RunInputs:
     benchmarks = load_benchmarks(
         recipe.eval, source, recipe.data.instruction, eval_params.max_new_tokens, setting
     )
-    return RunInputs(_load_tasks(recipe, source), scorer, benchmarks, eval_params)
+    if (best := recipe.checkpoint.best) and best not in (names := [b.name for b in benchmarks]):
+        raise UserError(f"checkpoint.best: '{best}' is not in eval.benchmarks.{did_you_mean(best, names)}")
+    return RunInputs(
+        _load_tasks(recipe, source), scorer, objective, _load_ptx(recipe, source), benchmarks, eval_params
+    )
+
+
+def _load_ptx(recipe: Recipe, source: ModelSource) -> list[Demonstration]:
+    if not recipe.algorithm.ptx_coef:
+        return []
+    data = recipe.data.ptx or (recipe.warm_start and recipe.warm_start.data)
+    if not data:
+        raise UserError("The PTX loss needs supervised data. Set data.ptx, or algorithm.ptx_coef=0.")
+    longest = recipe.data.max_prompt_tokens + recipe.rollout.max_new_tokens
+    return load_demonstrations(data, source, recipe.data.instruction, longest)
 
 
 def _check_batch(recipe: Recipe, processes: int) -> None:

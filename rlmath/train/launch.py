@@ -19,7 +19,7 @@ from rlmath.train.folder import RunFolder
 from rlmath.train.inputs import load_inputs
 from rlmath.train.loop import Loop
 from rlmath.train.progress import Display, final_report, open_display
-from rlmath.train.resume import check_usable, keep_starting_model
+from rlmath.train.resume import keep_starting_model, resume_step
 from rlmath.train.warm_start import Demonstration, load_demonstrations, warm_start
 
 logger = logging.getLogger(__name__)
@@ -37,20 +37,24 @@ def launch(recipe: Recipe) -> None:
     on_cpu = wants_cpu or not torch.cuda.is_available()
     state, folder = PartialState(cpu=on_cpu), RunFolder(recipe.out)
     dtype = resolve_dtype(recipe.model.dtype, state.device)
-    check_usable(folder, recipe)
+    done = resume_step(folder, recipe)
 
     source = _starting_model(recipe, folder)
     is_from_another_run = source.manifest and not (folder.start.exists() or folder.warm_start.exists())
     pending = None if folder.warm_start.exists() else recipe.warm_start
     inputs = load_inputs(recipe, source)
-    demonstrations = load_demonstrations(pending, source, recipe.data.instruction) if pending else []
+    demonstrations = (
+        load_demonstrations(pending.data, source, recipe.data.instruction, pending.max_tokens)
+        if pending
+        else []
+    )
     check_loadable(source, recipe.model.lora, dtype, state.device)
     if pending:
         check_loadable(source, _warm_start_lora(recipe, source), dtype, state.device)
     state.wait_for_everyone()
 
     is_main = state.is_main_process
-    claim = folder.claim(recipe) if is_main else nullcontext()
+    claim = folder.claim(recipe, done) if is_main else nullcontext()
     with claim, threads_for(source.config), open_display(is_main) as display:
         if is_from_another_run:
             if is_main:
@@ -67,7 +71,7 @@ def launch(recipe: Recipe) -> None:
         accelerator = Accelerator(
             cpu=on_cpu, mixed_precision="no", gradient_accumulation_steps=1, kwargs_handlers=[ddp]
         )
-        Loop(recipe, inputs, _load(recipe, source, recipe.model.lora), accelerator, display).run()
+        Loop(recipe, inputs, _load(recipe, source, recipe.model.lora), accelerator, display).run(done)
         accelerator.wait_for_everyone()
     if is_main:
         print(final_report(folder, recipe.steps))

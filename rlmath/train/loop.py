@@ -1,5 +1,7 @@
 """The loop: sample, score, advantages, update, evaluate, checkpoint."""
 
+import logging
+
 from accelerate import Accelerator
 from accelerate.utils import gather_object
 
@@ -11,10 +13,14 @@ from rlmath.train.atomic import atomic_folder
 from rlmath.train.experience import Collector, Experience
 from rlmath.train.folder import Metrics, RunFolder
 from rlmath.train.inputs import RunInputs
+from rlmath.train.interrupts import deferred_signals
 from rlmath.train.learner import Learner
+from rlmath.train.preselect import preselect
 from rlmath.train.progress import Display
-from rlmath.train.resume import Provenance, data_fingerprint
+from rlmath.train.resume import Provenance, data_fingerprint, seal
 from rlmath.train.statistics import timed
+
+logger = logging.getLogger(__name__)
 
 
 class Loop:
@@ -23,53 +29,73 @@ class Loop:
     ) -> None:
         self.recipe, self.inputs, self.policy, self.display = recipe, inputs, policy, display
         self.folder, self.writes = RunFolder(recipe.out), accelerator.is_main_process
+        self.accelerator = accelerator
         self.sampler = make_sampler(policy, recipe.rollout.max_batch)
-        self.collector = Collector(recipe, inputs.tasks, self.sampler, inputs.scorer, policy.source.tokenizer)
-        self.learner = Learner(policy.network, recipe, accelerator)
+        tasks = inputs.tasks
+        if recipe.data.preselect:
+            display.show_phase("measuring pass rates")
+            tasks = preselect(tasks, policy, self.sampler, recipe, self.folder.pass_rates)
+        self.collector = Collector(
+            recipe, tasks, self.sampler, inputs.scorer, inputs.objective, policy.source.tokenizer
+        )
+        self.learner = Learner(policy.network, recipe, inputs.objective, inputs.ptx_data, accelerator)
         self.provenance = Provenance(
             recipe=recipe,
             start_fingerprint=policy.base_fingerprint,
             data_fingerprint=data_fingerprint(inputs.tasks),
         )
 
-    def run(self) -> None:
-        recipe, done = self.recipe, self.folder.last_checkpoint_step()
+    def run(self, done: int) -> None:
+        """Continues from the checkpoint of step `done`, or from the start if that is 0."""
+        recipe = self.recipe
         self.display.start_rl(done, recipe.steps)
-        first_batch = None
         if done:
-            self.provenance.check_continues(self.folder.checkpoint(done))
-            self.policy.restore(self.folder.checkpoint(done))
-            self.learner.restore(self.folder.checkpoint(done))
-        else:
-            # Step 0 is the policy before RL, which is also the one that samples for step 1.
-            self.display.show_phase("sampling")
-            first_batch = self.collector.collect(1)
-            rewards = {
-                name: value for name, value in first_batch.metrics.items() if name.startswith("reward/")
-            }
-            self._record(0, rewards | self._evaluate(0))
+            self._resume(done)
+        first_batch = None if done else self._measure_step_0()
 
-        for step in range(done + 1, recipe.steps + 1):
-            self.display.show_phase("sampling")
-            experience, first_batch = first_batch or self.collector.collect(step), None
-            metrics = dict(experience.metrics)
+        with deferred_signals() as pending_signal:
+            for step in range(done + 1, recipe.steps + 1):
+                self.display.show_phase("sampling")
+                experience, first_batch = first_batch or self.collector.collect(step), None
+                metrics = dict(experience.metrics)
 
-            self.display.show_phase("updating")
-            with timed(metrics, "update"):
-                metrics |= self.learner.update(experience.rollouts, experience.advantages, step)
+                self.display.show_phase("updating")
+                with timed(metrics, "update"):
+                    metrics |= self.learner.update(experience.examples, step)
 
-            is_last = step == recipe.steps
-            if step % recipe.eval.every == 0 or is_last:
-                metrics |= self._evaluate(step)
-                self._save_rollouts(step, experience)
-            if step % recipe.checkpoint.every == 0 or is_last:
-                self._checkpoint_and_record(step, metrics)
-            else:
-                self._record(step, metrics)
+                is_last = step == recipe.steps
+                evaluates = step % recipe.eval.every == 0 or is_last
+                if evaluates:
+                    metrics |= self._evaluate(step)
+                    self._save_rollouts(step, experience)
+
+                signal, may_be_best = pending_signal(), evaluates and recipe.checkpoint.best
+                if step % recipe.checkpoint.every == 0 or is_last or may_be_best or signal:
+                    self._checkpoint_and_record(step, metrics)
+                else:
+                    self._record(step, metrics)
+                if signal and not is_last:
+                    logger.warning(f"Saved step {step}. Run the same command to resume.")
+                    self.accelerator.wait_for_everyone()
+                    raise SystemExit(128 + signal)
 
         if self.writes:
             with atomic_folder(self.folder.model) as folder:
                 self.policy.save(folder, recipe.data.instruction)
+
+    def _resume(self, step: int) -> None:
+        checkpoint = self.folder.checkpoint(step)
+        self.provenance.check_continues(checkpoint)
+        self.policy.restore(checkpoint)
+        self.learner.restore(checkpoint)
+
+    def _measure_step_0(self) -> Experience:
+        """Step 0 is the policy before RL. It also samples step 1's batch, which is returned."""
+        self.display.show_phase("sampling")
+        batch = self.collector.collect(1)
+        rewards = {name: value for name, value in batch.metrics.items() if name.startswith("reward/")}
+        self._record(0, rewards | self._evaluate(0))
+        return batch
 
     def _evaluate(self, step: int) -> Metrics:
         inputs, tokenizer = self.inputs, self.policy.source.tokenizer
@@ -104,9 +130,10 @@ class Loop:
                 self.policy.save(folder, self.recipe.data.instruction)
                 self.learner.save(folder)
                 self.provenance.write(folder)
+                seal(folder)
             # Before the checkpoint appears: resuming drops a row that is ahead, but cannot add one.
             self._record(step, metrics)
-        self.folder.prune_checkpoints(self.recipe.checkpoint.keep)
+        self.folder.prune_checkpoints(self.recipe.checkpoint.keep, self.recipe.checkpoint.best)
 
     def _record(self, step: int, metrics: Metrics) -> None:
         if self.writes:

@@ -5,11 +5,12 @@ import json
 import logging
 import os
 import shutil
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from rlmath.config import Recipe
 from rlmath.errors import UserError
@@ -23,6 +24,7 @@ from rlmath.train.folder import RunFolder
 logger = logging.getLogger(__name__)
 
 _HARMLESS_CHANGES = ("out", "steps", "eval", "checkpoint", "learner", "rollout.max_batch")
+_TRAINING_STATE = ("optimizer", "critic", "control", "provenance", "checksums")
 _STARTING_MODEL_INPUTS = ("seed", "model", "warm_start", "data.instruction")
 
 
@@ -38,10 +40,7 @@ class Provenance(BaseModel):
 
     @staticmethod
     def read(checkpoint: Path) -> "Provenance":
-        try:
-            return Provenance.model_validate_json((checkpoint / "provenance.json").read_bytes())
-        except (OSError, ValidationError) as error:
-            raise UserError(f"{checkpoint} is damaged. Remove it to resume from an earlier one.") from error
+        return Provenance.model_validate_json((checkpoint / "provenance.json").read_bytes())
 
     def check_continues(self, checkpoint: Path) -> None:
         saved = Provenance.read(checkpoint)
@@ -61,15 +60,47 @@ def data_fingerprint(tasks: Sequence[Task]) -> str:
     return hashlib.sha256(rows.encode()).hexdigest()[:16]
 
 
-def check_usable(folder: RunFolder, recipe: Recipe) -> None:
-    """Refuses to overwrite other work, or to continue it with other settings."""
+def seal(checkpoint: Path) -> None:
+    checksums = {file.name: _checksum(file) for file in sorted(checkpoint.iterdir())}
+    (checkpoint / "checksums.json").write_text(json.dumps(checksums, indent=2))
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    try:
+        checksums = json.loads((checkpoint / "checksums.json").read_bytes())
+        return all(_checksum(checkpoint / name) == checksum for name, checksum in checksums.items())
+    except (OSError, ValueError):
+        return False
+
+
+def _checksum(file: Path) -> int:
+    crc = 0
+    with file.open("rb") as data:
+        while block := data.read(2**24):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _last_whole_step(folder: RunFolder) -> int:
+    steps = folder.checkpoint_steps()
+    for step in reversed(steps):
+        if _is_whole(folder.checkpoint(step)):
+            return step
+        logger.warning(f"{folder.checkpoint(step)} is damaged.")
+    if steps:
+        raise UserError(f"Every checkpoint in {folder.checkpoints} is damaged. Set another out=.")
+    return 0
+
+
+def resume_step(folder: RunFolder, recipe: Recipe) -> int:
+    """The step to continue from. Refuses to overwrite other work, or to continue it with other settings."""
     if not folder.is_ours():
         if clashes := folder.contents():
             raise UserError(
                 f"{folder.path} is not a run folder, and {clashes[0]} is in the way. Set another out=."
             )
-        return
-    step, changed = folder.last_checkpoint_step(), []
+        return 0
+    step, changed = _last_whole_step(folder), []
     if step > recipe.steps:
         raise UserError(f"{folder.path} is already at step {step}. Raise steps, or set another out=.")
     if step:
@@ -87,6 +118,7 @@ def check_usable(folder: RunFolder, recipe: Recipe) -> None:
         )
     if step and recipe.warm_start and not folder.warm_start.exists():
         raise UserError(f"{folder.warm_start} is gone, and resuming needs it. Set another out=.")
+    return step
 
 
 def keep_starting_model(source: ModelSource, destination: Path) -> None:
@@ -101,7 +133,7 @@ def keep_starting_model(source: ModelSource, destination: Path) -> None:
         manifest.write(partial)
         for file in original.iterdir():
             copy = partial / file.name
-            if file.is_file() and not copy.exists() and file.stem not in ("optimizer", "provenance"):
+            if file.is_file() and not copy.exists() and not file.name.startswith(_TRAINING_STATE):
                 try:
                     copy.hardlink_to(file.resolve())
                 except OSError:

@@ -22,17 +22,15 @@ def timed(metrics: Metrics, phase: str) -> Iterator[None]:
     yield
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    metrics[f"time/{phase}"] = time.perf_counter() - start
+    metrics[f"time/{phase}"] = metrics.get(f"time/{phase}", 0) + time.perf_counter() - start
 
 
-def rollout_metrics(rollouts: Sequence[Rollout], seconds: float) -> Metrics:
+def length_metrics(rollouts: Sequence[Rollout]) -> Metrics:
     ends = gather_object([(len(rollout.tokens), rollout.stop_reason) for rollout in rollouts])
-    lengths = [length for length, _ in ends]
     return {
-        "length/mean": fmean(lengths),
-        "length/max": max(lengths),
+        "length/mean": fmean(length for length, _ in ends),
+        "length/max": max(length for length, _ in ends),
         "length/truncated": fmean(reason == "length" for _, reason in ends),
-        "tokens_per_second": sum(lengths) / seconds,
     }
 
 
@@ -56,29 +54,45 @@ def reward_metrics(scores: Scores, group_size: int) -> Metrics:
 
 class UpdateStatistics:
     def __init__(self) -> None:
-        self._micro_batches: list[dict[str, Tensor]] = []
-        self._tokens = 0
+        self._minibatches: list[list[dict[str, Tensor]]] = []
+        self._ptx: list[Tensor] = []
+
+    def start_minibatch(self) -> None:
+        self._minibatches.append([])
 
     @torch.no_grad()
     def add(self, inputs: LossInputs, loss: Tensor, entropy: Tensor, clipped: Tensor) -> None:
         gap = (inputs.old_logprobs - inputs.rollout_logprobs).abs()
         sums = {
+            "tokens": inputs.lengths.sum(),
             "entropy": entropy.sum(),
             "clip_fraction": clipped.sum(),
+            "kl/old": kl_estimate(inputs.old_logprobs, inputs.logprobs).sum(),
             "kl/rollout": kl_estimate(inputs.rollout_logprobs, inputs.logprobs).sum(),
             "logprob_gap/mean": gap.sum(),
         }
         if inputs.reference_logprobs is not None:
             sums["kl/reference"] = kl_estimate(inputs.logprobs, inputs.reference_logprobs).sum()
-        self._micro_batches.append(sums | {"loss": loss.detach(), "logprob_gap/max": gap.max()})
-        self._tokens += len(gap)
+        self._minibatches[-1].append(sums | {"loss": loss.detach(), "logprob_gap/max": gap.max()})
 
-    def averages(self, updates: int) -> Metrics:
-        rows = gather_object(
-            [{name: value.item() for name, value in row.items()} for row in self._micro_batches]
-        )
-        tokens = sum(gather_object([self._tokens]))
-        return {name: sum(row[name] for row in rows) / tokens for name in rows[0]} | {
-            "loss": sum(row["loss"] for row in rows) / updates,
-            "logprob_gap/max": max(row["logprob_gap/max"] for row in rows),
-        }
+    def add_ptx(self, loss: Tensor) -> None:
+        self._ptx.append(loss.detach())
+
+    def latest_drift(self) -> float:
+        """KL a token from the step's first policy to the one that the latest mini-batch met."""
+        return _combine(self._minibatches[-1:])["kl/old"]
+
+    def averages(self) -> Metrics:
+        ptx = gather_object([loss.item() for loss in self._ptx])
+        return _combine(self._minibatches) | ({"ptx_loss": sum(ptx) / len(self._minibatches)} if ptx else {})
+
+
+def _combine(minibatches: list[list[dict[str, Tensor]]]) -> Metrics:
+    mine = [{name: value.item() for name, value in row.items()} for rows in minibatches for row in rows]
+    rows = gather_object(mine)
+    sums = {name: sum(row[name] for row in rows) for name in rows[0]}
+    tokens = sums.pop("tokens")
+    return {name: total / tokens for name, total in sums.items()} | {
+        "loss": sums["loss"] / len(minibatches),
+        "logprob_gap/max": max(row["logprob_gap/max"] for row in rows),
+    }

@@ -42,25 +42,25 @@ class Demonstration:
     experts: None = None
 
 
-def load_demonstrations(spec: WarmStartSpec, source: ModelSource, instruction: str) -> list[Demonstration]:
+def load_demonstrations(
+    data: list[str], source: ModelSource, instruction: str, max_tokens: int
+) -> list[Demonstration]:
     end = end_of_turn_id(source.tokenizer)
     if end is None:
         raise UserError("The warm start needs a tokenizer with an end-of-sequence token.")
-    problems = [problem for name in spec.data for problem in load_problems(name, "train")]
+    problems = [problem for name in data for problem in load_problems(name, "train")]
     replies = encode_texts(source.tokenizer, [_reply(problem) for problem in problems])
-    limit = min(spec.max_tokens, source.context_length or spec.max_tokens)
+    limit = min(max_tokens, source.context_length or max_tokens)
     demonstrations = [
         Demonstration(task.tokens, [*reply, end])
         for task, reply in zip(make_tasks(problems, source, instruction), replies, strict=True)
         if len(task.tokens) + len(reply) < limit
     ]
     if not demonstrations:
-        raise UserError(
-            f"Every warm-start example is longer than {limit:,} tokens. Raise warm_start.max_tokens."
-        )
+        raise UserError(f"Every supervised example is longer than {limit:,} tokens. Raise the limit.")
     if dropped := len(problems) - len(demonstrations):
         logger.warning(
-            "Dropped %d of %d warm-start examples as longer than %d tokens.", dropped, len(problems), limit
+            "Dropped %d of %d supervised examples as longer than %d tokens.", dropped, len(problems), limit
         )
     return demonstrations
 

@@ -1,26 +1,42 @@
+import copy
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator
 
-from rlmath.config import OptimizerSpec
+from rlmath.config import LoraSpec, OptimizerSpec
+from rlmath.errors import UserError
 from rlmath.recipe import load_recipe
 from rlmath.rollout import make_sampler
 from rlmath.rollout.interface import Request, SamplingParams
-from rlmath.train.learner import Learner, learning_rate
-from rlmath.train.packing import split_by_tokens
-from tests.helpers import make_policy
+from rlmath.train.batching import Example, split_by_tokens
+from rlmath.train.learner import Learner
+from rlmath.train.objective import load_objective
+from rlmath.train.trainee import schedule
+from tests.helpers import TINY_KIMI, TINY_LLAMA, make_policy, oracle, random_examples, stock_logprobs
+
+
+def make_learner(policy, recipe, overrides=(), ptx_data=()):
+    settings = load_recipe(recipe, overrides)
+    return Learner(policy.network, settings, load_objective(settings.algorithm), ptx_data, Accelerator())
+
+
+def make_examples(policy, rewards=(1, -1, 1, -1)):
+    (group,) = make_sampler(policy).sample([Request([1, 2, 3], 4, (0,))], SamplingParams(6))
+    return [Example(r, x, np.full(len(r.tokens), x, np.float32)) for r, x in zip(group, rewards, strict=True)]
 
 
 def one_update(
     recipe, change=lambda rollout: rollout, advantages=(1, -1, 1, -1), prepare=lambda policy: None
 ):
     policy = make_policy()
-    (group,) = make_sampler(policy).sample([Request([1, 2, 3], 4, (0,))], SamplingParams(6))
+    examples = make_examples(policy, advantages)
     prepare(policy)
-    learner = Learner(policy.network, load_recipe(recipe), Accelerator())
-    return policy, learner.update([change(rollout) for rollout in group], advantages, step=1)
+    for example in examples:
+        example.rollout = change(example.rollout)
+    return policy, make_learner(policy, recipe).update(examples, step=1)
 
 
 def test_the_update_replays_the_rollout_s_experts(recipe):
@@ -50,9 +66,68 @@ def test_a_gradient_that_is_not_finite_changes_no_weight(recipe):
 
 def test_the_learning_rate_warms_up_and_decays():
     spec = OptimizerSpec(learning_rate=1, schedule="linear", warmup_steps=2)
-    assert [learning_rate(spec, step, 6) for step in range(1, 7)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert [schedule(spec, step, 6) for step in range(1, 7)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
 
 
 def test_micro_batches_keep_to_the_budget():
     assert split_by_tokens([2, 30, 6, 2, 2], 12, padded=False) == [[1], [2, 0, 3, 4]]
     assert split_by_tokens([2, 30, 6, 2, 2], 12, padded=True) == [[1], [2, 0], [3, 4]]
+
+
+def test_a_streak_of_bad_gradients_stops_the_run(recipe):
+    policy = make_policy()
+    learner = make_learner(policy, recipe, ["algorithm.epochs=5"])
+    with pytest.raises(UserError, match="5 updates in a row"):
+        learner.update(make_examples(policy, (torch.inf, 0, 0, 0)), step=1)
+
+
+def test_an_example_that_does_not_count_might_as_well_be_absent(recipe):
+    def grad_norm(prepare):
+        policy = make_policy()
+        return make_learner(policy, recipe).update(prepare(make_examples(policy)), step=1)["grad_norm"]
+
+    masked = grad_norm(lambda examples: [*examples[:3], dataclasses.replace(examples[3], counts=False)])
+    assert masked == pytest.approx(grad_norm(lambda examples: examples[:3]), rel=1e-5)
+    assert masked != pytest.approx(grad_norm(lambda examples: examples), rel=1e-2)
+
+
+@pytest.mark.parametrize(("target", "updates"), [(1e-9, 1), (1e9, 3)])
+def test_updates_stop_at_the_target_kl(recipe, target, updates):
+    policy = make_policy()
+    learner = make_learner(policy, recipe, ["algorithm.epochs=3", f"algorithm.target_kl={target}"])
+    assert learner.update(make_examples(policy), step=1)["updates"] == updates
+    assert all(parameter.grad is None for parameter in policy.stock.parameters())
+
+
+def test_the_ptx_term_is_the_stock_model_s_cross_entropy(recipe):
+    policy, demonstrations = make_policy(), random_examples((4, 7))
+    stock = oracle(policy)
+    expected = -stock_logprobs(stock, demonstrations).mean()
+    (0.3 * expected).backward()
+    overrides = ["algorithm.ptx_coef=0.3", "algorithm.kl_coef=0", "learner.micro_batch_tokens=50"]
+    metrics = make_learner(policy, recipe, overrides, demonstrations).update(
+        make_examples(policy, [0] * 4), 1
+    )
+    assert metrics["ptx_loss"] == pytest.approx(expected.item(), rel=1e-5)
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in stock.parameters()])
+    assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("config", [TINY_KIMI, TINY_LLAMA], ids=["kimi", "llama"])
+@pytest.mark.parametrize("lora", [None, LoraSpec(rank=2)], ids=["full", "lora"])
+def test_ppo_moves_the_critic_and_after_its_warm_up_the_policy(recipe, config, lora):
+    policy = make_policy(config, lora)
+    learner = make_learner(policy, recipe, ["algorithm.name=ppo", "algorithm.critic.warmup_steps=1"])
+    networks = {"policy": policy.network, "critic": learner.critic.network.body}
+    before = {name: copy.deepcopy(dict(network.named_parameters())) for name, network in networks.items()}
+
+    def moved(name):
+        return {key for key, p in networks[name].named_parameters() if not torch.equal(p, before[name][key])}
+
+    trained = {name for name, parameter in policy.network.named_parameters() if parameter.requires_grad}
+    learner.update(make_examples(policy), step=1)
+    assert (moved("policy"), moved("critic")) == (set(), trained - {"lm_head.weight"})
+    learner.update(make_examples(policy), step=2)
+    assert moved("policy") == trained
+    frozen = {id(parameter) for parameter in networks["critic"].parameters() if not parameter.requires_grad}
+    assert frozen <= {id(parameter) for parameter in policy.network.parameters()}

@@ -33,6 +33,9 @@ from rlmath.train import train
         (["model.lora.targets=[lm_head]"], "'lm_head' cannot take an adapter"),
         (["data.max_prompt_tokens=5"], "The longest has 8 tokens (arithmetic, row 1). Raise the limit"),
         (["model.config.model_max_length=12"], "exceed the model's length limit of 12"),
+        (["algorithm.loss=cliped"], "Did you mean 'clipped'?"),
+        (["algorithm.advantage=gone.py:mine"], "There is no advantage file gone.py"),
+        (["algorithm.name=kimi"], "Set data.ptx"),
         (["algorithm.minibatches=13"], "Lower algorithm.minibatches"),
     ],
 )

@@ -18,6 +18,8 @@ from rlmath.train.learner import Learner
 from tests.helpers import TINY_KIMI, TINY_LLAMA, make_policy
 
 WARM_START = "warm_start={data: arithmetic, steps: 3, batch_size: 4}"
+PPO = ["algorithm.name=ppo", "algorithm.critic.warmup_steps=1"]
+KIMI = ["algorithm.name=kimi", "algorithm.entropy_floor=1", "algorithm.ptx_batch=3", "data.ptx=arithmetic"]
 LLAMA = f"model.config={json.dumps(TINY_LLAMA)}"
 
 
@@ -54,8 +56,15 @@ def test_a_run_folder_holds_what_the_manual_says(recipe, capsys):
 
 @pytest.mark.parametrize(
     "overrides",
-    [[], ["model.lora.rank=2", WARM_START], [LLAMA, WARM_START, "algorithm.minibatches=2"]],
-    ids=["full", "lora", "llama"],
+    [
+        [],
+        ["model.lora.rank=2", WARM_START],
+        [LLAMA, WARM_START, "algorithm.minibatches=2"],
+        PPO,
+        [*PPO, "model.lora.rank=2"],
+        KIMI,
+    ],
+    ids=["full", "lora", "llama", "ppo", "ppo-lora", "kimi"],
 )
 def test_a_run_that_dies_while_saving_resumes_to_the_same_bits(recipe, overrides, monkeypatch):
     whole = train(recipe, [*overrides, "out=whole"])
@@ -91,18 +100,20 @@ def test_the_micro_batch_size_and_evals_do_not_change_training(recipe, average):
 
 
 def test_two_processes_train_as_one_does(recipe):
-    alone = metrics(train(recipe, ["out=alone", "steps=2"]), timings=False)
+    # One mini-batch, since each process shuffles its own rollouts.
+    shared = [*PPO, "algorithm.minibatches=1", "algorithm.ptx_coef=0.1", "data.ptx=arithmetic", "steps=2"]
+    alone = metrics(train(recipe, [*shared, "out=alone"]), timings=False)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launch = f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port}".split()
     environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    for overrides in (["steps=2", "learner.micro_batch_tokens=30"], ["steps=1", WARM_START, "out=warm"]):
+    for overrides in ([*shared, "learner.micro_batch_tokens=30"], ["steps=1", WARM_START, "out=warm"]):
         command = [sys.executable, *launch, "-m", "rlmath", "train", recipe, *overrides]
         subprocess.run(command, env=environment, check=True, timeout=300)
     for together, expected in zip(metrics("run", timings=False), alone, strict=True):
         assert together == pytest.approx(expected, rel=1e-3, abs=1e-5)
-    assert metrics("warm")[1]["grad_norm"] > 0
+    assert metrics(train(recipe, ["steps=2", WARM_START, "out=warm"]))[2]["grad_norm"] > 0
 
 
 def test_the_warm_start_leaves_the_end_tokens_alone(recipe):
@@ -137,7 +148,7 @@ def test_a_run_can_grow_but_not_change(recipe, capsys):
     train(recipe, ["steps=1"])
     with pytest.raises(UserError, match=r"a different seed, optimizer\.learning_rate\."):
         train(recipe, ["seed=1", "optimizer.learning_rate=1"])
-    with RunFolder(Path("run")).claim(load_recipe(recipe)), pytest.raises(UserError, match="Another run"):
+    with RunFolder(Path("run")).claim(load_recipe(recipe), 1), pytest.raises(UserError, match="Another run"):
         train(recipe)
     assert len(metrics(train(recipe, ["steps=2", "eval.limit=2"]))) == 3
     assert "(step 0 had other eval settings)" in capsys.readouterr().out.splitlines()[-2]

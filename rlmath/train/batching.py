@@ -1,0 +1,104 @@
+"""A step's examples, and how they are split into mini-batches and micro-batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor
+
+from rlmath.algorithms.losses import Average, token_weights
+from rlmath.config import Recipe
+from rlmath.model.batch import Batch, input_length
+from rlmath.model.network import Network, PaddedNetwork
+from rlmath.rollout.interface import Rollout
+from rlmath.seeds import Stream
+
+
+@dataclass
+class Example:
+    """A rollout, and what is known of each of its tokens."""
+
+    rollout: Rollout
+    reward: float
+    advantages: np.ndarray
+    counts: bool = True
+    """False leaves it out of the loss and out of the loss's normalisation."""
+    old_logprobs: np.ndarray | None = None
+    reference_logprobs: np.ndarray | None = None
+    old_values: np.ndarray | None = None
+    returns: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    examples: list[Example]
+    device: torch.device
+
+    def pack(self) -> Batch:
+        return Batch.pack([example.rollout for example in self.examples], self.device)
+
+    @property
+    def lengths(self) -> Tensor:
+        return torch.tensor([len(example.rollout.tokens) for example in self.examples], device=self.device)
+
+    def join(self, field: Callable[[Example], np.ndarray | None]) -> Tensor:
+        """One per-token field of all the examples, end to end."""
+        parts = [part for example in self.examples if (part := field(example)) is not None]
+        return torch.from_numpy(np.concatenate(parts)).to(self.device, torch.float32)
+
+
+class Batcher:
+    def __init__(self, network: Network, recipe: Recipe) -> None:
+        self.recipe, self.device, self.pads = recipe, network.device, isinstance(network, PaddedNetwork)
+
+    def minibatches(self, examples: Sequence[Example], epochs: int, step: int) -> Iterator[list[Example]]:
+        shuffler = np.random.default_rng((self.recipe.seed, Stream.MINIBATCHES, step))
+        for _ in range(epochs):
+            order = shuffler.permutation(len(examples))
+            for chosen in np.array_split(order, self.recipe.algorithm.minibatches):
+                yield [examples[index] for index in sorted(chosen)]
+
+    def micro_batches(self, examples: Sequence[Example]) -> list[MicroBatch]:
+        lengths = [input_length(example.rollout) for example in examples]
+        splits = split_by_tokens(lengths, self.recipe.learner.micro_batch_tokens, self.pads)
+        return [MicroBatch([examples[index] for index in split], self.device) for split in splits]
+
+    def weighted(self, minibatch: Sequence[Example], average: Average) -> list[tuple[MicroBatch, Tensor]]:
+        """Micro-batches with each token's weight in the mean over the mini-batch, on all processes."""
+        counted = gather_object([len(example.rollout.tokens) for example in minibatch if example.counts])
+        totals = max(1, len(counted)), max(1, sum(counted)), self.recipe.rollout.max_new_tokens
+        pairs = []
+        for micro in self.micro_batches(minibatch):
+            counts = torch.tensor([example.counts for example in micro.examples], device=self.device)
+            weights = token_weights(micro.lengths, average, *totals) * counts
+            pairs.append((micro, weights.repeat_interleave(micro.lengths)))
+        return pairs
+
+    @torch.no_grad()
+    def per_token(
+        self, examples: Sequence[Example], compute: Callable[[Batch], Tensor]
+    ) -> list[tuple[Example, np.ndarray]]:
+        results: list[tuple[Example, np.ndarray]] = []
+        for micro in self.micro_batches(examples):
+            parts = compute(micro.pack()).cpu().split(micro.lengths.tolist())
+            results += zip(micro.examples, (part.numpy() for part in parts), strict=True)
+        return results
+
+
+def split_by_tokens(lengths: Sequence[int], budget: int, padded: bool) -> list[list[int]]:
+    """Groups indices, like lengths together. A sequence longer than the budget goes alone.
+
+    With `padded`, each sequence costs as much as the longest one beside it.
+    """
+    batches: list[list[int]] = []
+    room = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        cost = lengths[batches[-1][0]] if padded and batches else lengths[index]
+        if cost > room:
+            batches.append([])
+            room, cost = budget, lengths[index]
+        batches[-1].append(index)
+        room -= cost
+    return batches

@@ -1,0 +1,62 @@
+"""`rlmath export`: a checkpoint as one merged model."""
+
+from pathlib import Path
+
+import torch
+
+from rlmath.config import DEFAULT_INSTRUCTION, ModelSpec
+from rlmath.data.sources import load_problems
+from rlmath.errors import UserError
+from rlmath.evaluation.tasks import make_tasks
+from rlmath.model.batch import Batch
+from rlmath.model.configs import KIMI_LINEAR
+from rlmath.model.manifest import Manifest
+from rlmath.model.policy import check_loadable, load_policy, make_network
+from rlmath.model.released import released_config, released_dtype, write_released
+from rlmath.model.source import resolve_model
+from rlmath.rollout import make_sampler
+from rlmath.rollout.interface import Request, SamplingParams
+from rlmath.train.atomic import atomic_folder
+
+PROBE_PROBLEMS, PROBE_TOKENS = 8, 32
+
+
+@torch.no_grad()
+def export(checkpoint: str, folder: Path) -> str:
+    """Returns what to print."""
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise UserError(f"{folder} already exists. Name a new or empty folder.")
+    source = resolve_model(ModelSpec(path=checkpoint))
+    is_kimi = source.config.model_type == KIMI_LINEAR
+    if is_kimi:
+        released_config(source.config)
+    # The dtype that the weights were stored in, so that they are rounded once at most.
+    dtype = torch.bfloat16 if source.config.dtype == torch.bfloat16 else torch.float32
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    check_loadable(source, None, dtype, device, train=False)
+    policy = load_policy(source, None, dtype, device, train=False)
+
+    instruction = source.manifest.instruction if source.manifest else DEFAULT_INSTRUCTION
+    tasks = make_tasks(load_problems("arithmetic_test", "test")[:PROBE_PROBLEMS], source, instruction)
+    requests = [Request(task.tokens, 1, (index,)) for index, task in enumerate(tasks)]
+    groups = make_sampler(policy).sample(requests, SamplingParams(PROBE_TOKENS))
+    probe = Batch.pack([rollout for (rollout,) in groups], device)
+    before = policy.network(probe).logprobs
+
+    merged = policy.adapter.merge_and_unload() if policy.adapter else policy.stock
+    if is_kimi:
+        for name, tensor in merged.state_dict().items():
+            tensor.copy_(tensor.to(released_dtype(name)))
+    error = (make_network(merged, dtype)(probe).logprobs - before).abs()
+
+    with atomic_folder(folder.resolve()) as partial:
+        if is_kimi:
+            write_released(merged, partial)
+        else:
+            merged.save_pretrained(partial)
+        source.tokenizer.save_pretrained(partial)
+        Manifest(instruction=instruction).write(partial)
+    return (
+        f"Merging and rounding moved log-probs by {error.mean():.2g} on average and {error.max():.2g} "
+        f"at most, over {len(error)} sampled tokens.\nThe model is in {folder}"
+    )

@@ -1,0 +1,68 @@
+"""Keeps the problems that the starting policy sometimes solves, and sometimes does not."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from accelerate import PartialState
+from accelerate.utils import gather_object
+
+from rlmath.config import Recipe
+from rlmath.errors import UserError
+from rlmath.evaluation.tasks import Task
+from rlmath.model.chat import decode
+from rlmath.model.policy import Policy
+from rlmath.rollout.interface import Request, Sampler
+from rlmath.seeds import Stream
+from rlmath.train.atomic import replace_text
+from rlmath.train.experience import sampling_params
+from rlmath.train.resume import data_fingerprint
+from rlmath.verify import verify
+
+logger = logging.getLogger(__name__)
+
+# Rollouts are held a slice of the problems at a time, since a whole training set's would not fit.
+PROBLEMS_AT_ONCE = 1024
+
+
+def preselect(tasks: list[Task], policy: Policy, sampler: Sampler, recipe: Recipe, cache: Path) -> list[Task]:
+    spec, state = recipe.data.preselect, PartialState()
+    assert spec is not None
+    settings = (recipe.seed, spec.samples, sampling_params(recipe), recipe.data.instruction)
+    key = f"{data_fingerprint(tasks)} {policy.base_fingerprint} {settings}"
+    saved = json.loads(cache.read_bytes()) if cache.exists() else {}
+    rates: list[float] = saved["pass_rates"] if saved.get("key") == key else []
+    state.wait_for_everyone()
+    while len(rates) < len(tasks):
+        indices = range(len(rates), min(len(rates) + PROBLEMS_AT_ONCE, len(tasks)))
+        mine = indices[state.process_index :: state.num_processes]
+        rates += [
+            rate for _, rate in sorted(gather_object(_pass_rates(tasks, mine, policy, sampler, recipe)))
+        ]
+        if state.is_main_process:
+            replace_text(cache, json.dumps({"key": key, "pass_rates": rates}))
+
+    kept = [task for task, rate in zip(tasks, rates, strict=True) if spec.above < rate < spec.below]
+    if not kept:
+        raise UserError(
+            f"No problem has a pass rate between {spec.above} and {spec.below}; "
+            f"the mean is {fmean(rates):.2f}. Widen data.preselect, or choose other data."
+        )
+    logger.info(f"Kept {len(kept):,} of {len(tasks):,} problems by their pass rate.")
+    return kept
+
+
+def _pass_rates(
+    tasks: list[Task], indices: Sequence[int], policy: Policy, sampler: Sampler, recipe: Recipe
+) -> list[tuple[int, float]]:
+    assert recipe.data.preselect is not None
+    samples = recipe.data.preselect.samples
+    requests = [Request(tasks[i].tokens, samples, (recipe.seed, Stream.PRESELECT, i)) for i in indices]
+    rates = []
+    for index, group in zip(indices, sampler.sample(requests, sampling_params(recipe)), strict=True):
+        problem, texts = tasks[index].problem, decode(policy.source.tokenizer, [r.tokens for r in group])
+        verdicts = [verify(response=text, gold=problem.answer, question=problem.text) for text in texts]
+        rates.append((index, fmean(map(bool, verdicts))))
+    return rates

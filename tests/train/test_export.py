@@ -1,0 +1,59 @@
+import json
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rlmath.config import LoraSpec
+from rlmath.errors import UserError
+from rlmath.model.released import released_config, released_dtype, released_tensors
+from rlmath.model.weights import skeleton
+from rlmath.train.export import export
+from tests.helpers import TINY_KIMI, TINY_LLAMA, make_policy, move_adapter, random_examples, stock_logprobs
+
+
+def test_the_48b_shape_gets_the_released_names_shapes_dtypes_and_config(data_dir):
+    config = AutoConfig.from_pretrained(data_dir / "kimi_linear")
+
+    def kind(name, shape, dtype):
+        return re.sub(r"\.\d+\.", ".N.", name), tuple(shape), str(dtype).removeprefix("torch.")
+
+    ours = Counter(
+        kind(name, t.shape, released_dtype(name)) for name, t in released_tensors(skeleton(config))
+    )
+    rows = map(json.loads, (data_dir / "kimi_linear/tensors.jsonl").read_text().splitlines())
+    assert ours == Counter(
+        kind(row["name"], row["shape"], row["dtype"]) for row in rows for _ in range(row["count"])
+    )
+
+    written, released = (
+        released_config(config),
+        json.loads((data_dir / "kimi_linear/config.json").read_text()),
+    )
+    del released["auto_map"], released["transformers_version"], written["transformers_version"]
+    assert written == released
+
+
+@pytest.mark.parametrize("config", [TINY_KIMI, TINY_LLAMA], ids=["kimi", "llama"])
+def test_stock_transformers_loads_the_merged_model(config, monkeypatch):
+    monkeypatch.setattr("rlmath.model.released.SHARD_BYTES", 50_000)
+    policy = make_policy(config, LoraSpec(rank=2), plain=True)
+    move_adapter(policy)
+    policy.save(Path("adapter"), "")
+
+    report = export("adapter", Path("merged"))
+
+    expected, examples = policy.adapter.merge_and_unload(), random_examples((5, 20))
+    if config is TINY_KIMI:
+        assert len(list(Path("merged").glob("*.safetensors"))) > 1
+        for name, tensor in expected.state_dict().items():
+            tensor.copy_(tensor.to(released_dtype(name)))
+    loaded = AutoModelForCausalLM.from_pretrained("merged", dtype=torch.float32)
+    assert torch.equal(stock_logprobs(loaded, examples), stock_logprobs(expected, examples))
+    reported = float(re.search(r"by (\S+) on average", report)[1])
+    assert 1e-4 < reported < 2e-2 if config is TINY_KIMI else reported < 1e-5
+    with pytest.raises(UserError, match="already exists"):
+        export("adapter", Path("merged"))

@@ -1,0 +1,77 @@
+import errno
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from rlmath.errors import UserError
+from rlmath.train import train
+from rlmath.train.folder import RunFolder
+from rlmath.train.learner import Learner
+
+
+def final_weights(folder):
+    return (Path(folder) / "model/model.safetensors").read_bytes()
+
+
+def checkpoints():
+    return sorted(path.name for path in Path("run/checkpoints").iterdir())
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_an_update_saves_that_step_and_exits(recipe, number, monkeypatch):
+    update, handler = Learner.update, signal.getsignal(number)
+
+    def interrupted(self, examples, step):
+        if step == 3:
+            os.kill(os.getpid(), number)
+        return update(self, examples, step)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+        patch.setattr(Learner, "update", interrupted)
+        train(recipe)
+    assert (stop.value.code, checkpoints(), signal.getsignal(number)) == (
+        128 + number,
+        ["step-2", "step-3"],
+        handler,
+    )
+    assert final_weights(train(recipe)) == final_weights(train(recipe, ["out=whole"]))
+
+
+def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(recipe, caplog):
+    expected = final_weights(train(recipe))
+    file = Path("run/checkpoints/step-4/optimizer.safetensors")
+    file.write_bytes(file.read_bytes()[:-4] + b"oops")
+    assert final_weights(train(recipe)) == expected
+    assert "step-4 is damaged" in caplog.text
+    assert [name.split("-")[0] for name in checkpoints()] == ["damaged", "step", "step"]
+
+    for step in (2, 4):
+        Path(f"run/checkpoints/step-{step}/model.safetensors").unlink()
+    with pytest.raises(UserError, match="Every checkpoint"):
+        train(recipe)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(recipe, monkeypatch):
+    def no_space(self, folder):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    train(recipe, ["steps=2"])
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"step-4: .*No space left"):
+        patch.setattr(Learner, "save", no_space)
+        train(recipe, ["checkpoint.keep=1"])
+    assert checkpoints() == ["step-2"]
+    assert final_weights(train(recipe)) == final_weights(train(recipe, ["out=whole"]))
+
+
+def test_the_best_checkpoint_outlasts_the_others():
+    folder = RunFolder(Path("run"))
+    for step in range(1, 6):
+        folder.checkpoint(step).mkdir(parents=True)
+    accuracies = {0: 0.9, 1: 0.2, 2: 0.6, 4: 0.5}
+    rows = [{"step": step, "eval/sums/accuracy": accuracy} for step, accuracy in accuracies.items()]
+    folder.metrics_file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    folder.prune_checkpoints(keep=1, best="sums")
+    assert checkpoints() == ["step-2", "step-5"]
