@@ -13,7 +13,7 @@ model:
 
 data:
   # Competition problems with integer answers: hard enough for this model, and nothing to guess.
-  # The full set holds 14 MATH-500 problems and one of AIME 2026, so trust AIME 2025 most.
+  # It overlaps MATH-500. Decontamination removes those problems.
   train: dapo_math
   max_prompt_tokens: 1024
   drop_long_prompts: true

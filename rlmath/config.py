@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from rlmath.algorithms.presets import PRESETS
-from rlmath.data.spec import SourceSpec
+from rlmath.data.spec import SourceSpec, TrainSourceSpec
 
 DEFAULT_INSTRUCTION = "Reason step by step, and put your final answer in \\boxed{}."
 
@@ -27,6 +27,11 @@ Precision = Literal["auto", "float32", "bfloat16"]
 
 def _shorthand_for(key: str) -> BeforeValidator:
     return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+
+Sources = Annotated[
+    list[Annotated[TrainSourceSpec, _shorthand_for("source")]], OneOrMany, Field(min_length=1)
+]
 
 
 class Section(BaseModel):
@@ -62,16 +67,17 @@ class PreselectSpec(Section):
 
 
 class DataSpec(Section):
-    train: Annotated[list[str], OneOrMany, Field(min_length=1)]
+    train: Sources
+    decontaminate: bool = True
     instruction: str = DEFAULT_INSTRUCTION
     max_prompt_tokens: PositiveInt = 1024
     drop_long_prompts: bool = False
     preselect: PreselectSpec | None = None
-    ptx: Annotated[list[str], OneOrMany, Field(min_length=1)] | None = None
+    ptx: Sources | None = None
 
 
 class WarmStartSpec(Section):
-    data: Annotated[list[str], OneOrMany, Field(min_length=1)]
+    data: Sources
     steps: PositiveInt
     batch_size: PositiveInt = 32
     learning_rate: PositiveFloat = 1e-4
@@ -187,3 +193,4 @@ class Recipe(Section):
     ] = [RewardSpec(function="rlmath.rewards.accuracy:accuracy")]
     eval: EvalSpec = EvalSpec()
     checkpoint: CheckpointSpec = CheckpointSpec()
+    trackers: Annotated[list[str], OneOrMany] = []

@@ -1,62 +1,46 @@
-"""Rows from JSON Lines, JSON, Parquet, CSV and TSV files, with numbers kept as they were written."""
+"""Streams the rows of a JSON Lines, JSON, Parquet, CSV or TSV file, each with its place for messages."""
 
-import csv
-import io
-import json
-from decimal import Decimal
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import pyarrow
 import pyarrow.parquet
 
+from rlmath.data.columns import Row, Wanted
+from rlmath.data.json_rows import read_json
+from rlmath.data.tables import read_table
 from rlmath.errors import UserError, first_line
 
-Row = dict[str, Any]
-SUFFIXES = (".jsonl", ".json", ".parquet", ".csv", ".tsv")
+JSON_SUFFIXES = (".jsonl", ".json")
+SUFFIXES = (*JSON_SUFFIXES, ".parquet", ".csv", ".tsv")
+BATCH_ROWS = 512
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path, wanted: Wanted) -> Iterator[tuple[str, Row]]:
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise UserError(f"Cannot tell the format of {path}. Its name must end in {', '.join(SUFFIXES)}.")
     try:
         if suffix == ".parquet":
-            return pyarrow.parquet.read_table(path).to_pylist()
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+            with pyarrow.parquet.ParquetFile(path) as file:
+                yield from arrow_rows(file.iter_batches(BATCH_ROWS))
+        else:
+            yield from (read_json if suffix in JSON_SUFFIXES else read_table)(path, wanted)
     except (OSError, pyarrow.ArrowException) as error:
         raise UserError(f"Cannot read {path}: {first_line(error)}") from error
-    if suffix in (".csv", ".tsv"):
-        return _read_table(path, text, "," if suffix == ".csv" else "\t")
-    if text.lstrip().startswith("["):
-        rows = _parse_json(path, text, 1)
-    else:
-        lines = enumerate(text.split("\n"), start=1)
-        rows = [_parse_json(path, line, number) for number, line in lines if line.strip()]
-    for index, row in enumerate(rows):
-        if not isinstance(row, dict):
-            raise UserError(f"{path}, row {index + 1}: expected an object with a problem and an answer.")
-    return rows
 
 
-def _parse_json(path: Path, text: str, first_line_number: int) -> Any:
-    try:
-        return json.loads(text, parse_float=Decimal)
-    except json.JSONDecodeError as error:
-        line = first_line_number + error.lineno - 1
-        raise UserError(f"{path}, line {line}: not valid JSON ({error.msg}).") from error
+def arrow_rows(batches: Iterable[pyarrow.RecordBatch | pyarrow.Table]) -> Iterator[tuple[str, Row]]:
+    return numbered(row for batch in batches for row in _widen_floats(batch).to_pylist())
 
 
-def _read_table(path: Path, text: str, delimiter: str) -> list[Row]:
-    reader = csv.DictReader(io.StringIO(text), delimiter=delimiter)
-    rows = []
-    try:
-        for row in reader:
-            if None in row:
-                raise csv.Error("more cells than the header has; quote a cell that holds the separator")
-            rows.append(row)
-    except csv.Error as error:
-        raise UserError(f"{path}, line {reader.line_num}: {error}.") from error
-    return rows
+def numbered(rows: Iterable[Row]) -> Iterator[tuple[str, Row]]:
+    return ((f"row {number}", row) for number, row in enumerate(rows, start=1))
+
+
+def _widen_floats(batch: pyarrow.RecordBatch | pyarrow.Table) -> pyarrow.RecordBatch | pyarrow.Table:
+    """By way of text, or a float32 0.1 would read as 0.10000000149."""
+    for index, column in enumerate(batch.columns):
+        if column.type == pyarrow.float32():
+            batch = batch.set_column(index, batch.schema.names[index], column.cast("string").cast("float64"))
+    return batch

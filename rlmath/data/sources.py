@@ -1,67 +1,96 @@
 """Loads a source: a known name, a file, or a hub id."""
 
 import logging
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from rlmath.data.arithmetic import addition_rows
-from rlmath.data.files import SUFFIXES, Row, read_rows
-from rlmath.data.problems import Problem, parse_row
+from rlmath.data.columns import Row, Wanted, with_plain_floats
+from rlmath.data.escapes import Mender
+from rlmath.data.files import JSON_SUFFIXES, SUFFIXES, numbered, read_rows
+from rlmath.data.hub_sets import HUB_SETS, HubSet, download_rows
+from rlmath.data.layouts import Layout
+from rlmath.data.problems import Problem
+from rlmath.data.spec import SourceSpec
 from rlmath.errors import UserError, did_you_mean
-from rlmath.hub import explain_hub_failure, is_hub_id
+from rlmath.hub import is_hub_id
 
 logger = logging.getLogger(__name__)
 
-
-class HubSet(NamedTuple):
-    repository: str
-    config: str | None = None
-    split: str | None = None
-
-
-HUB_SETS = {
-    "math500": HubSet("HuggingFaceH4/MATH-500", split="test"),
-    "aime_2024": HubSet("HuggingFaceH4/aime_2024", split="train"),
-    "aime_2025": HubSet("MathArena/aime_2025", split="train"),
-    "aime_2026": HubSet("MathArena/aime_2026", split="train"),
-    "math_train": HubSet("DigitalLearningGmbH/MATH-lighteval", split="train"),
-    "gsm8k_train": HubSet("openai/gsm8k", "main", "train"),
-    "dapo_math": HubSet("open-r1/DAPO-Math-17k-Processed", "en", "train"),
-}
+Split = Literal["train", "test"]
 GENERATED_SETS = {
     "arithmetic": lambda: addition_rows(held_out=False),
     "arithmetic_test": lambda: addition_rows(held_out=True),
 }
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
-def source_name(source: str) -> str:
-    path = Path(source)
-    return path.stem if path.suffix.lower() in SUFFIXES else path.name
+def source_name(source: str | SourceSpec) -> str:
+    """A named config or split is part of the name, so that two parts of one set do not collide."""
+    spec = _as_spec(source)
+    path = Path(spec.source)
+    name = path.stem if path.suffix.lower() in SUFFIXES else path.name
+    return "-".join(filter(None, (name, spec.config, spec.split)))
 
 
-def load_problems(source: str, split: Literal["train", "test"]) -> list[Problem]:
-    """`split` is the one to take from a hub id that has several."""
-    rows = _load_rows(source, split)
-    parsed = [parse_row(row, f"{source}, row {index + 1}") for index, row in enumerate(rows)]
-    problems = [problem for problem in parsed if problem is not None]
-    if not problems:
-        raise UserError(f"{source} has no row with both a problem and an answer.")
-    if len(problems) < len(rows):
-        skipped, first = len(rows) - len(problems), parsed.index(None) + 1
+def load_problems(source: str | SourceSpec, split: Split) -> list[Problem]:
+    """Every row that has a problem and an answer, repeats too.
+
+    `split` is the one to take from a hub id that has several, unless the source names its own.
+    """
+    spec = _as_spec(source)
+    problems: list[Problem] = []
+    skipped: list[Problem] = []
+    for problem in stream_problems(spec, split):
+        (problems if problem.text and problem.answer else skipped).append(problem)
+    if skipped:
         logger.warning(
-            "%s: skipped %d rows with no problem or no answer, first row %d.", source, skipped, first
+            "Skipped %d rows with no problem or no answer. The first is %s.", len(skipped), skipped[0].origin
         )
     return problems
 
 
-def _load_rows(source: str, split: str) -> list[Row]:
-    if source in GENERATED_SETS:
-        return GENERATED_SETS[source]()
-    if source in HUB_SETS:
-        return _download(HUB_SETS[source], split)
+def stream_problems(spec: SourceSpec, split: Split) -> Iterator[Problem]:
+    """One for each row, even if its text or answer is empty."""
+    wanted = Wanted.of(spec)
+    layout, mender = Layout(wanted), Mender()
+    is_json, is_usable = spec.source.lower().endswith(JSON_SUFFIXES), False
+    for place, row in _rows(spec, wanted, split):
+        problem = mender.mend(layout.parse(row, f"{spec.source}, {place}"))
+        if is_json:
+            _check_characters(problem)
+            problem.columns.update(with_plain_floats(problem.columns))
+        is_usable = is_usable or bool(problem.text and problem.answer)
+        yield problem
+    layout.check_columns(spec.source)
+    mender.report(is_json)
+    if not is_usable:
+        raise UserError(f"{spec.source} has no row with both a problem and an answer.")
+
+
+def _as_spec(source: str | SourceSpec) -> SourceSpec:
+    return SourceSpec(source=source) if isinstance(source, str) else source
+
+
+def _check_characters(problem: Problem) -> None:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    text = f"{problem.text}{problem.answer}{problem.worked_solution}"
+    if not text.isascii() and (half := _HALF_A_CHARACTER.search(text)):
+        raise UserError(f"{problem.origin}: {half[0]!a} is half of a character. Remove or complete it.")
+
+
+def _rows(spec: SourceSpec, wanted: Wanted, split: str) -> Iterator[tuple[str, Row]]:
+    source = spec.source
+    if known := HUB_SETS.get(source):
+        hub_set = HubSet(known.repository, spec.config or known.config, spec.split or known.split)
+        return download_rows(hub_set, split)
     path = Path(source).expanduser()
-    if path.is_file():
-        return read_rows(path)
+    if source in GENERATED_SETS or path.is_file():
+        if spec.config or spec.split:
+            raise UserError(f"{source} is not on the hub, so it has no config or split. Leave them out.")
+        return numbered(GENERATED_SETS[source]()) if source in GENERATED_SETS else read_rows(path, wanted)
     if path.is_dir():
         raise UserError(f"{source} is a folder. Name a file in it.")
     if path.suffix.lower() in SUFFIXES or ("/" in source and not is_hub_id(source)):
@@ -73,21 +102,4 @@ def _load_rows(source: str, split: str) -> list[Row]:
             f"'{source}' is not a file, a hub id or a known set.{did_you_mean(source, names)} "
             f"The known sets are {', '.join(names)}."
         )
-    return _download(HubSet(source), split)
-
-
-def _download(hub_set: HubSet, preferred_split: str) -> list[Row]:
-    import datasets
-
-    try:
-        splits = datasets.load_dataset(hub_set.repository, hub_set.config)
-    except Exception as error:
-        raise UserError(
-            f"Cannot load the data set {hub_set.repository}: {explain_hub_failure(error)}"
-        ) from error
-    split = hub_set.split or (next(iter(splits)) if len(splits) == 1 else preferred_split)
-    if split not in splits:
-        raise UserError(
-            f"{hub_set.repository} has no '{split}' split, only {', '.join(splits)}. Name a file."
-        )
-    return splits[split].to_list()
+    return download_rows(HubSet(source, spec.config, spec.split), split)

@@ -29,7 +29,8 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path = path.expanduser()
         self.recipe_file, self.metrics_file = path / "recipe.yaml", path / "metrics.jsonl"
-        self.pass_rates = path / "pass_rates.json"
+        self.pass_rates, self.removed = path / "pass_rates.json", path / "removed.jsonl"
+        self.report = path / "report.html"
         self.start, self.warm_start, self.model = path / "start", path / "warm_start", path / "model"
         self.checkpoints, self.evals, self.rollouts = path / "checkpoints", path / "evals", path / "rollouts"
 
@@ -47,7 +48,7 @@ class RunFolder:
 
     def contents(self) -> list[Path]:
         """What is there under the names that a run writes."""
-        files = [self.recipe_file, self.metrics_file, self.pass_rates]
+        files = [self.recipe_file, self.metrics_file, self.pass_rates, self.removed, self.report]
         folders = [self.start, self.warm_start, self.model, self.checkpoints, self.evals, self.rollouts]
         return [path for path in files + folders if path.exists()]
 
@@ -87,9 +88,15 @@ class RunFolder:
         return [json.loads(line) for line in text.split("\n")[:-1]]
 
     def write_rollouts(self, step: int, records: list[dict[str, Any]]) -> None:
-        lines = (json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
         with atomic_folder(self.rollouts / f"step-{step}") as folder:
-            (folder / "rollouts.jsonl").write_text("".join(lines), encoding="utf-8")
+            (folder / "rollouts.jsonl").write_text(_json_lines(records), encoding="utf-8")
+
+    def write_removed(self, rows: list[dict[str, Any]]) -> None:
+        """Adds to the list, since a run that starts again does not reload a finished warm start's data."""
+        earlier = self.removed.read_text(encoding="utf-8") if self.removed.exists() else ""
+        if rows:
+            lines = dict.fromkeys((earlier + _json_lines(rows)).split("\n")[:-1])
+            replace_text(self.removed, "".join(f"{line}\n" for line in lines))
 
     def prune_checkpoints(self, keep: int, best: str | None) -> None:
         """Keeps the last few, and the one that scored highest on the benchmark `best`."""
@@ -99,6 +106,10 @@ class RunFolder:
         for step in steps[:-keep]:
             if step != best_step:
                 discard_folder(self.checkpoint(step))
+
+
+def _json_lines(rows: list[dict[str, Any]]) -> str:
+    return "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
 
 
 def _line(row: Metrics) -> str:

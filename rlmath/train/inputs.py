@@ -2,11 +2,14 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 from accelerate import PartialState
 
 from rlmath.config import Recipe
-from rlmath.data.sources import load_problems
+from rlmath.data.problems import Problem
+from rlmath.data.spec import TrainSourceSpec
+from rlmath.data.training import load_training_problems
 from rlmath.errors import UserError, did_you_mean
 from rlmath.evaluation.benchmarks import Benchmark, load_benchmarks
 from rlmath.evaluation.tasks import Task, check_context, make_tasks
@@ -14,7 +17,7 @@ from rlmath.model.source import ModelSource
 from rlmath.rollout.interface import SamplingParams
 from rlmath.scoring import Scorer
 from rlmath.train.objective import Objective, load_objective
-from rlmath.train.warm_start import Demonstration, load_demonstrations
+from rlmath.train.warm_start import Demonstration, make_demonstrations
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +28,31 @@ class RunInputs:
     scorer: Scorer
     objective: Objective
     ptx_data: list[Demonstration]
+    warm_start_data: list[Demonstration]
+    removed: list[dict[str, Any]]
+    """The rows that were dropped from any of the training data, and why."""
     benchmarks: list[Benchmark]
     eval_params: SamplingParams
 
 
-def load_inputs(recipe: Recipe, source: ModelSource) -> RunInputs:
+class _Sifter:
+    """Loads each of a run's training sets, cleaned and kept apart from its benchmarks."""
+
+    def __init__(self, recipe: Recipe, benchmarks: list[Benchmark]) -> None:
+        self.against = {b.name: b.all_problems for b in benchmarks if recipe.data.decontaminate}
+        self.removed: list[dict[str, Any]] = []
+
+    def load(self, key: str, sources: list[TrainSourceSpec], supervised: bool = False) -> list[Problem]:
+        loaded = load_training_problems(
+            sources, self.against, keep_solutions=supervised, keep_unreadable=supervised
+        )
+        if loaded.summary:
+            logger.warning(f"{key}: {loaded.summary}")
+        self.removed += [{"from": key} | row for row in loaded.removed]
+        return loaded.problems
+
+
+def load_inputs(recipe: Recipe, source: ModelSource, needs_warm_start: bool) -> RunInputs:
     _check_batch(recipe, PartialState().num_processes)
     scorer, objective = Scorer(recipe.rewards), load_objective(recipe.algorithm)
     eval_params = SamplingParams(
@@ -41,19 +64,27 @@ def load_inputs(recipe: Recipe, source: ModelSource) -> RunInputs:
     )
     if (best := recipe.checkpoint.best) and best not in (names := [b.name for b in benchmarks]):
         raise UserError(f"checkpoint.best: '{best}' is not in eval.benchmarks.{did_you_mean(best, names)}")
+    sifter = _Sifter(recipe, benchmarks)
+    tasks = _make_tasks(sifter.load("data.train", recipe.data.train), recipe, source)
+    ptx_data, warm_start_data = _load_ptx(recipe, source, sifter), []
+    if recipe.warm_start and needs_warm_start:
+        problems = sifter.load("warm_start.data", recipe.warm_start.data, supervised=True)
+        longest = recipe.warm_start.max_tokens
+        warm_start_data = make_demonstrations(problems, source, recipe.data.instruction, longest)
     return RunInputs(
-        _load_tasks(recipe, source), scorer, objective, _load_ptx(recipe, source), benchmarks, eval_params
+        tasks, scorer, objective, ptx_data, warm_start_data, sifter.removed, benchmarks, eval_params
     )
 
 
-def _load_ptx(recipe: Recipe, source: ModelSource) -> list[Demonstration]:
+def _load_ptx(recipe: Recipe, source: ModelSource, sifter: _Sifter) -> list[Demonstration]:
     if not recipe.algorithm.ptx_coef:
         return []
     data = recipe.data.ptx or (recipe.warm_start and recipe.warm_start.data)
     if not data:
         raise UserError("The PTX loss needs supervised data. Set data.ptx, or algorithm.ptx_coef=0.")
     longest = recipe.data.max_prompt_tokens + recipe.rollout.max_new_tokens
-    return load_demonstrations(data, source, recipe.data.instruction, longest)
+    problems = sifter.load("data.ptx", data, supervised=True)
+    return make_demonstrations(problems, source, recipe.data.instruction, longest)
 
 
 def _check_batch(recipe: Recipe, processes: int) -> None:
@@ -64,9 +95,8 @@ def _check_batch(recipe: Recipe, processes: int) -> None:
         raise UserError(f"A process has only {rollouts} rollouts a step. Lower algorithm.minibatches.")
 
 
-def _load_tasks(recipe: Recipe, source: ModelSource) -> list[Task]:
+def _make_tasks(problems: list[Problem], recipe: Recipe, source: ModelSource) -> list[Task]:
     data = recipe.data
-    problems = [problem for name in data.train for problem in load_problems(name, "train")]
     tasks = make_tasks(problems, source, data.instruction)
     too_long = [task for task in tasks if len(task.tokens) > data.max_prompt_tokens]
     if too_long and (not data.drop_long_prompts or len(too_long) == len(tasks)):

@@ -19,8 +19,9 @@ from rlmath.train.folder import RunFolder
 from rlmath.train.inputs import load_inputs
 from rlmath.train.loop import Loop
 from rlmath.train.progress import Display, final_report, open_display
+from rlmath.train.recorder import check_trackers
 from rlmath.train.resume import keep_starting_model, resume_step
-from rlmath.train.warm_start import Demonstration, load_demonstrations, warm_start
+from rlmath.train.warm_start import Demonstration, warm_start
 
 logger = logging.getLogger(__name__)
 
@@ -42,12 +43,8 @@ def launch(recipe: Recipe) -> None:
     source = _starting_model(recipe, folder)
     is_from_another_run = source.manifest and not (folder.start.exists() or folder.warm_start.exists())
     pending = None if folder.warm_start.exists() else recipe.warm_start
-    inputs = load_inputs(recipe, source)
-    demonstrations = (
-        load_demonstrations(pending.data, source, recipe.data.instruction, pending.max_tokens)
-        if pending
-        else []
-    )
+    check_trackers(recipe.trackers)
+    inputs = load_inputs(recipe, source, needs_warm_start=pending is not None)
     check_loadable(source, recipe.model.lora, dtype, state.device)
     if pending:
         check_loadable(source, _warm_start_lora(recipe, source), dtype, state.device)
@@ -56,20 +53,27 @@ def launch(recipe: Recipe) -> None:
     is_main = state.is_main_process
     claim = folder.claim(recipe, done) if is_main else nullcontext()
     with claim, threads_for(source.config), open_display(is_main) as display:
+        if is_main and not done:
+            folder.write_removed(inputs.removed)
         if is_from_another_run:
             if is_main:
                 keep_starting_model(source, folder.start)
             state.wait_for_everyone()
             source = _starting_model(recipe, folder)
         if pending:
-            _warm_start(recipe, source, demonstrations, folder, display)
+            _warm_start(recipe, source, inputs.warm_start_data, folder, display)
             gc.collect()
             state.wait_for_everyone()
             source = _starting_model(recipe, folder)
         # The network has its own autocast, and no buffer that changes.
         ddp = DistributedDataParallelKwargs(broadcast_buffers=False)
         accelerator = Accelerator(
-            cpu=on_cpu, mixed_precision="no", gradient_accumulation_steps=1, kwargs_handlers=[ddp]
+            cpu=on_cpu,
+            mixed_precision="no",
+            gradient_accumulation_steps=1,
+            kwargs_handlers=[ddp],
+            log_with=recipe.trackers or None,
+            project_dir=folder.path,
         )
         Loop(recipe, inputs, _load(recipe, source, recipe.model.lora), accelerator, display).run(done)
         accelerator.wait_for_everyone()

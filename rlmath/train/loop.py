@@ -1,6 +1,7 @@
 """The loop: sample, score, advantages, update, evaluate, checkpoint."""
 
 import logging
+from contextlib import closing
 
 from accelerate import Accelerator
 from accelerate.utils import gather_object
@@ -17,6 +18,7 @@ from rlmath.train.interrupts import deferred_signals
 from rlmath.train.learner import Learner
 from rlmath.train.preselect import preselect
 from rlmath.train.progress import Display
+from rlmath.train.recorder import Recorder
 from rlmath.train.resume import Provenance, data_fingerprint, seal
 from rlmath.train.statistics import timed
 
@@ -29,7 +31,7 @@ class Loop:
     ) -> None:
         self.recipe, self.inputs, self.policy, self.display = recipe, inputs, policy, display
         self.folder, self.writes = RunFolder(recipe.out), accelerator.is_main_process
-        self.accelerator = accelerator
+        self.accelerator, self.recorder = accelerator, Recorder(self.folder, accelerator, display)
         self.sampler = make_sampler(policy, recipe.rollout.max_batch)
         tasks = inputs.tasks
         if recipe.data.preselect:
@@ -53,7 +55,7 @@ class Loop:
             self._resume(done)
         first_batch = None if done else self._measure_step_0()
 
-        with deferred_signals() as pending_signal:
+        with deferred_signals() as pending_signal, closing(self.recorder):
             for step in range(done + 1, recipe.steps + 1):
                 self.display.show_phase("sampling")
                 experience, first_batch = first_batch or self.collector.collect(step), None
@@ -73,7 +75,7 @@ class Loop:
                 if step % recipe.checkpoint.every == 0 or is_last or may_be_best or signal:
                     self._checkpoint_and_record(step, metrics)
                 else:
-                    self._record(step, metrics)
+                    self.recorder.record(step, metrics)
                 if signal and not is_last:
                     logger.warning(f"Saved step {step}. Run the same command to resume.")
                     self.accelerator.wait_for_everyone()
@@ -94,7 +96,7 @@ class Loop:
         self.display.show_phase("sampling")
         batch = self.collector.collect(1)
         rewards = {name: value for name, value in batch.metrics.items() if name.startswith("reward/")}
-        self._record(0, rewards | self._evaluate(0))
+        self.recorder.record(0, rewards | self._evaluate(0))
         return batch
 
     def _evaluate(self, step: int) -> Metrics:
@@ -132,11 +134,5 @@ class Loop:
                 self.provenance.write(folder)
                 seal(folder)
             # Before the checkpoint appears: resuming drops a row that is ahead, but cannot add one.
-            self._record(step, metrics)
+            self.recorder.record(step, metrics)
         self.folder.prune_checkpoints(self.recipe.checkpoint.keep, self.recipe.checkpoint.best)
-
-    def _record(self, step: int, metrics: Metrics) -> None:
-        if self.writes:
-            row = {"step": step} | dict(sorted((k, v) for k, v in metrics.items() if k != "step"))
-            self.folder.append_metrics(row)
-            self.display.show_step(row)

@@ -23,7 +23,7 @@ from rlmath.train.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-_HARMLESS_CHANGES = ("out", "steps", "eval", "checkpoint", "learner", "rollout.max_batch")
+_HARMLESS_CHANGES = ("out", "steps", "eval", "checkpoint", "learner", "rollout.max_batch", "trackers")
 _TRAINING_STATE = ("optimizer", "critic", "control", "provenance", "checksums")
 _STARTING_MODEL_INPUTS = ("seed", "model", "warm_start", "data.instruction")
 

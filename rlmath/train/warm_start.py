@@ -19,7 +19,6 @@ from trl import SFTConfig, SFTTrainer
 
 from rlmath.config import WarmStartSpec
 from rlmath.data.problems import Problem
-from rlmath.data.sources import load_problems
 from rlmath.errors import UserError
 from rlmath.evaluation.tasks import make_tasks
 from rlmath.model.batch import Batch
@@ -42,13 +41,12 @@ class Demonstration:
     experts: None = None
 
 
-def load_demonstrations(
-    data: list[str], source: ModelSource, instruction: str, max_tokens: int
+def make_demonstrations(
+    problems: list[Problem], source: ModelSource, instruction: str, max_tokens: int
 ) -> list[Demonstration]:
     end = end_of_turn_id(source.tokenizer)
     if end is None:
         raise UserError("The warm start needs a tokenizer with an end-of-sequence token.")
-    problems = [problem for name in data for problem in load_problems(name, "train")]
     replies = encode_texts(source.tokenizer, [_reply(problem) for problem in problems])
     limit = min(max_tokens, source.context_length or max_tokens)
     demonstrations = [

@@ -3,7 +3,8 @@ import shutil
 
 import pytest
 
-from rlmath.data.sources import load_problems
+from rlmath.data.sources import load_problems, source_name
+from rlmath.data.spec import SourceSpec
 from rlmath.errors import UserError
 
 
@@ -14,6 +15,10 @@ from rlmath.errors import UserError
         ("benchmarks/aime_2024.jsonl", 30, True),
         ("benchmarks/aime_2025.jsonl", 30, False),
         ("benchmarks/aime_2026.jsonl", 30, False),
+        ("benchmarks/amc_2023.jsonl", 40, False),
+        ("benchmarks/hmmt_feb_2025.jsonl", 30, False),
+        ("benchmarks/gsm8k_test.jsonl", 1319, True),
+        ("train/deepscaler_verl_500.parquet", 499, False),
         ("train/gsm8k_train_2000.jsonl", 2000, True),
         ("train/math_train.jsonl", 7470, False),
         ("train/dapo_math_verl_500.parquet", 500, False),
@@ -35,6 +40,8 @@ def test_the_public_layouts_load(file, count, worked, data_dir):
         ("aime_2024", "HuggingFaceH4/aime_2024", "train"),
         ("aime_2025", "MathArena/aime_2025", "train"),
         ("aime_2026", "MathArena/aime_2026", "train"),
+        ("amc_2023", "math-ai/amc23", "test"),
+        ("hmmt_feb_2025", "MathArena/hmmt_feb_2025", "train"),
     ],
 )
 def test_benchmarks_load_by_name_from_a_repository_of_the_hub_s_layout(
@@ -50,58 +57,60 @@ def test_benchmarks_load_by_name_from_a_repository_of_the_hub_s_layout(
     assert loaded == [(row["problem"].strip(), str(row["answer"])) for row in rows]
 
 
-def write(folder, name, text):
-    (folder / name).write_text(text, encoding="utf-8")
-    return str(folder / name)
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Makes a repository from {config: {split: answer}}, with one row to a split."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+
+    def make(repository, configs):
+        folder = tmp_path / repository
+        folder.mkdir(parents=True)
+        card = []
+        for config, splits in configs.items():
+            files = [{"split": split, "path": f"{config}-{split}.jsonl"} for split in splits]
+            card.append({"config_name": config, "data_files": files})
+            for file, answer in zip(files, splits.values(), strict=True):
+                (folder / file["path"]).write_text(json.dumps({"question": "p", "answer": answer}))
+        (folder / "README.md").write_text(f"---\nconfigs: {json.dumps(card)}\n---\n")
+
+    return make
 
 
-def test_answers_stay_as_written(tmp_path):
-    answers = ['"025"', "3.10", "0", "1" * 30, '"NA"']
-    lines = "\n".join(f'{{"problem": "p", "answer": {answer}, "weight": 0.5}}' for answer in answers)
-    table = "\ufeffProblem,Answer\r\n" + "".join(f"p,{answer}\r\n" for answer in answers)
-    from_json, from_csv = (
-        load_problems(write(tmp_path, *file), "train") for file in [("a.jsonl", lines), ("a.csv", table)]
-    )
-    assert [p.answer for p in from_json] == [p.answer for p in from_csv] == [a.strip('"') for a in answers]
-    assert type(from_json[0].columns["weight"]) is float
+def answers(source, split="test", **settings):
+    return [problem.answer for problem in load_problems(SourceSpec(source=source, **settings), split)]
 
 
-@pytest.mark.parametrize(
-    ("row", "answer", "worked_solution"),
-    [
-        ({"question": "p", "answer": "2*3=<<2*3=6>>6\n#### 6"}, "6", "2*3=6"),
-        ({"problem": "p", "solution": "\\boxed{1}, so \\boxed{\\frac{1}{2}}"}, "\\frac{1}{2}", ...),
-        ({"prompt": "p", "solution": "34", "reward_model": {"ground_truth": "34"}}, "34", None),
-        ({"prompt": [{"role": "user", "content": "p"}], "solution": "Yes"}, "Yes", None),
-    ],
-)
-def test_each_layout_gives_its_answer(row, answer, worked_solution, tmp_path):
-    (problem,) = load_problems(write(tmp_path, "a.jsonl", json.dumps(row)), "train")
-    assert (problem.text, problem.answer) == ("p", answer)
-    assert problem.worked_solution == (row["solution"] if worked_solution is ... else worked_solution)
+def test_a_config_and_a_split_are_asked_for_and_can_be_named(hub):
+    hub("us/sets", {"one": {"train": "1", "dev": "2"}, "two": {"extra": "3"}})
+    assert answers("us/sets", "train", config="one") == ["1"]
+    assert answers("us/sets", config="one", split="dev") == ["2"]
+    assert answers("us/sets", config="two") == ["3"]
+    for config in (None, "three"):
+        with pytest.raises(UserError, match="has the configs one, two"):
+            answers("us/sets", config=config)
+    with pytest.raises(UserError, match="no 'test' split, only train, dev"):
+        answers("us/sets", config="one")
 
 
-def test_a_prompt_with_its_own_instruction_gets_no_second_one(data_dir):
-    for file, wanted in [("dapo_math_verl_500.parquet", False), ("deepmath_trl_300.jsonl", True)]:
-        problem = load_problems(str(data_dir / "train" / file), "train")[0]
-        assert problem.messages("Box it.")[-1]["content"].endswith("Box it.") == wanted
+def test_gsm8k_needs_no_config(hub):
+    hub("openai/gsm8k", {"main": {"train": "#### 1", "test": "#### 2"}, "socratic": {"test": "#### 3"}})
+    assert answers("gsm8k") == answers("openai/gsm8k") == ["2"]
+    assert answers("gsm8k_train") == answers("gsm8k", split="train") == ["1"]
 
 
-@pytest.mark.parametrize(
-    ("name", "text", "message"),
-    [
-        ("a.jsonl", '{"problem": "p", "answer": "1"}\n\n{oops', "a.jsonl, line 3: not valid JSON"),
-        ("a.jsonl", '{"task": "p", "answer": "1"}', "needs a column named problem .* are task, answer"),
-        ("a.jsonl", "", "no row with both"),
-        ("a.json", "[1]", "row 1: expected an object"),
-        ("a.csv", "problem,answer\np,1,000\n", "line 2: more cells"),
-        ("a.parquet", "text", "Cannot read"),
-        ("a.xlsx", "", "Cannot tell the format"),
-    ],
-)
-def test_a_broken_file_is_explained(name, text, message, tmp_path):
-    with pytest.raises(UserError, match=message):
-        load_problems(write(tmp_path, name, text), "train")
+def test_only_the_hub_has_splits():
+    with pytest.raises(UserError, match="no config or split"):
+        answers("arithmetic", split="test")
+
+
+def test_two_parts_of_one_set_have_different_names():
+    assert source_name("some/folder/mine.JSONL") == "mine"
+    assert source_name(SourceSpec(source="us/sets", config="one", split="dev")) == "sets-one-dev"
+
+
+def test_a_benchmark_keeps_its_repeats(write):
+    assert answers(write("a.csv", "problem,answer\np,1\np,1\np,2")) == ["1", "1", "2"]
 
 
 def test_held_out_sums_are_unseen_in_either_order():

@@ -1,0 +1,84 @@
+"""Drops the problems that would teach nothing or the wrong thing, and keeps an account of them."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from itertools import chain
+from typing import Any
+
+from rlmath.data.answers import is_readable, same_answer
+from rlmath.data.problems import RECENT_TEXTS, Problem
+
+REASONS = {
+    "repeat": "repeated",
+    "empty": "with no problem or no answer",
+    "unreadable_answer": "with an answer that the verifier cannot read",
+    "conflicting_answers": "with conflicting answers",
+    "benchmark": "found in a benchmark",
+}
+
+
+@dataclass
+class Ledger:
+    """Counts every row, and lists the dropped ones but for repeats, of which there may be millions."""
+
+    rows: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
+    removed: list[dict[str, Any]] = field(default_factory=list)
+
+    def drop(self, problem: Problem, reason: str, **details: Any) -> None:
+        self.counts[reason] += 1
+        if reason != "repeat":
+            entry = {"reason": reason, "origin": problem.origin, "problem": problem.text}
+            self.removed.append(entry | {"answer": problem.answer} | details)
+
+    def describe(self) -> list[str]:
+        return [
+            f"{self.counts[reason]:,} {words}" for reason, words in REASONS.items() if self.counts[reason]
+        ]
+
+
+def clean(
+    sources: Iterable[Iterable[Problem]], ledger: Ledger, keep_solutions: bool, keep_unreadable: bool
+) -> list[list[Problem]]:
+    """What is left of each source, in order. A problem in several stays in the first."""
+    readable, agree = cache(is_readable), cache(same_answer)
+    seen: set[tuple[str, str, str | None]] = set()
+    first_answers: dict[str, str] = {}
+    rival_answers: dict[str, str] = {}
+    kept: list[list[tuple[str, Problem]]] = []
+    for source in sources:
+        kept.append([])
+        for problem in source:
+            ledger.rows += 1
+            if not (problem.text and problem.answer):
+                ledger.drop(problem, "empty")
+                continue
+            prompt = _one_line(" ".join([*(turn["content"] for turn in problem.preamble), problem.text]))
+            first = first_answers.get(prompt)
+            answer = first if first is not None and agree(first, problem.answer) else problem.answer
+            version = (prompt, answer, problem.worked_solution if keep_solutions else None)
+            if version in seen:
+                ledger.drop(problem, "repeat")
+                continue
+            seen.add(version)
+            if not (keep_unreadable or readable(answer)):
+                ledger.drop(problem, "unreadable_answer")
+                continue
+            if first_answers.setdefault(prompt, answer) != answer:
+                rival_answers.setdefault(prompt, answer)
+            kept[-1].append((prompt, problem))
+
+    # Nothing says which answer is right, so every version goes.
+    for prompt, problem in chain(*kept):
+        if prompt in rival_answers:
+            ledger.drop(
+                problem, "conflicting_answers", answers=[first_answers[prompt], rival_answers[prompt]]
+            )
+    return [[problem for prompt, problem in source if prompt not in rival_answers] for source in kept]
+
+
+@lru_cache(maxsize=RECENT_TEXTS)
+def _one_line(text: str) -> str:
+    return " ".join(text.split())

@@ -1,0 +1,108 @@
+"""`rlmath data`: shows what training would make of a source, and saves the cleaned rows."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rlmath.data.cleaning import REASONS, Ledger
+from rlmath.data.columns import ANSWER_COLUMNS, PROBLEM_COLUMNS, Row, column_key
+from rlmath.data.problems import Problem
+from rlmath.data.sources import load_problems, source_name
+from rlmath.data.spec import SourceSpec
+from rlmath.data.training import sift
+from rlmath.errors import UserError
+
+EXAMPLES = 5
+EXCERPT_CHARACTERS = 100
+
+
+def inspect_source(source: SourceSpec, against: Sequence[str], out: Path | None) -> str:
+    if out is not None:
+        out = out.expanduser()
+        _check_out(out, [source.source, *against])
+    benchmarks: dict[str, list[Problem]] = {}
+    for name in against:
+        benchmarks.setdefault(source_name(name), []).extend(load_problems(name, "test"))
+    (problems,), ledger = sift([source], benchmarks)
+
+    lines = [f"{source.source}: {ledger.rows:,} rows, {len(problems):,} kept", *_describe_dropped(ledger)]
+    if benchmarks:
+        lines.append(f"Checked against {', '.join(benchmarks)}.")
+    if problems:
+        worked = sum(problem.worked_solution is not None for problem in problems)
+        instructed = sum(problem.has_instruction for problem in problems)
+        lines += [
+            f"With a worked solution: {worked:,}. With their own answer instruction: {instructed:,}.",
+            f"First problem: {_excerpt(problems[0].text)}",
+            f"Its answer: {_excerpt(problems[0].answer)}",
+        ]
+    if out is not None:
+        _write(out, map(_as_row, problems))
+        lines.append(f"Wrote {len(problems):,} rows to {out}.")
+    return "\n".join(lines)
+
+
+def _describe_dropped(ledger: Ledger) -> Iterable[str]:
+    for reason, words in REASONS.items():
+        if not ledger.counts[reason]:
+            continue
+        yield f"Dropped {ledger.counts[reason]:,} {words}"
+        entries = [entry for entry in ledger.removed if entry["reason"] == reason]
+        shown = entries if reason == "benchmark" else entries[:EXAMPLES]
+        yield from (f"  {entry['origin']}: {_detail(entry)}" for entry in shown)
+        if len(entries) > len(shown):
+            yield f"  and {len(entries) - len(shown):,} more"
+
+
+def _detail(entry: dict[str, Any]) -> str:
+    match entry["reason"]:
+        case "benchmark":
+            return f"{entry['overlap']:.0%} of {entry['benchmark_origin']}"
+        case "conflicting_answers":
+            return _excerpt(" or ".join(entry["answers"]))
+        case "unreadable_answer":
+            return _excerpt(entry["answer"])
+    return _excerpt(entry["problem"] or "(no problem)")
+
+
+def _excerpt(text: str) -> str:
+    """One line, with nothing that a terminal would act on."""
+    line = "".join(c if c.isprintable() else "?" for c in " ".join(text.split()))
+    return line if len(line) <= EXCERPT_CHARACTERS else f"{line[:EXCERPT_CHARACTERS]}..."
+
+
+def _as_row(problem: Problem) -> Row:
+    row: Row = {"problem": problem.text, "answer": problem.answer}
+    if problem.worked_solution:
+        row["solution"] = problem.worked_solution
+    if problem.preamble:
+        row["prompt"] = problem.messages(instruction="")
+    # A rival problem or answer column would make the new file ambiguous.
+    rivals = PROBLEM_COLUMNS + ANSWER_COLUMNS
+    return row | {name: value for name, value in problem.columns.items() if column_key(name) not in rivals}
+
+
+def _check_out(out: Path, inputs: list[str]) -> None:
+    for name in inputs:
+        with suppress(OSError):  # one of the two is not a file
+            if out.samefile(Path(name).expanduser()):
+                raise UserError(f"--out {out} would overwrite the input {name}. Name another file.")
+    if out.suffix.lower() != ".jsonl" or out.is_dir():
+        raise UserError(f"--out writes JSON Lines, so name a file that ends in .jsonl, not {out}.")
+
+
+def _write(out: Path, rows: Iterable[Row]) -> None:
+    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
+            file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+        partial.replace(out)
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error.strerror}.") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()

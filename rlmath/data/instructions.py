@@ -1,0 +1,27 @@
+"""Recognises the instructions that sources wrap around a problem."""
+
+import re
+
+_ASKS_FOR_A_FORMAT = re.compile(
+    r"\\boxed\{[\s.]*\}|Answer: \$Answer|<answer>"
+    r"|\b(?:answer|result)\b[^.\n]{0,60}(?:\\boxed|\bboxed\{|####|\bin(?:side)? a box\b(?=\.|\s*$))"
+    r"|\b(?:after|with|form|format|as):? [\"'`*]*(?:final )?answer:",
+    re.IGNORECASE,
+)
+_ASKS_FOR_WORKING = re.compile(r"step[ -]by[ -]step|\bthe following (?:math )?(?:problem|question)", re.I)
+_SENTENCE_END = re.compile(r"(?<=[.?!])\s+|\n+")
+_MATH = re.compile(r"[\d=^+]")
+
+
+def asks_for_a_format(text: str) -> bool:
+    return _ASKS_FOR_A_FORMAT.search(text) is not None
+
+
+def without_instructions(text: str) -> str:
+    """A sentence that holds any math stays, since it may be the problem too."""
+    sentences = [
+        sentence
+        for sentence in _SENTENCE_END.split(text)
+        if _MATH.search(sentence) or not (asks_for_a_format(sentence) or _ASKS_FOR_WORKING.search(sentence))
+    ]
+    return " ".join(sentences).strip() or text

@@ -1,0 +1,103 @@
+"""Rows from CSV and TSV files as spreadsheets save them. Every cell stays text."""
+
+import csv
+import itertools
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from rlmath.data.columns import Row, Wanted, column_key
+from rlmath.data.text import open_text
+from rlmath.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+DELIMITERS = ",\t;|"
+MAX_TITLE_LINES = 50
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+def read_table(path: Path, wanted: Wanted) -> Iterator[tuple[str, Row]]:
+    # A long worked solution is over the default limit.
+    csv.field_size_limit(2**31 - 1)
+    with open_text(path) as file:
+        top = list(itertools.islice(file, MAX_TITLE_LINES + 1))
+        if not top:
+            return
+        header = _find_header(top, wanted)
+        names, keys = header.names, [column_key(name) for name in header.names]
+        if twice := next((key for key in (*wanted.problem, *wanted.answer) if keys.count(key) > 1), None):
+            raise UserError(f"{path}, line {header.line}: two columns are named {twice}. Rename one.")
+        read = [index for index, key in enumerate(keys) if key in (*wanted.problem, *wanted.answer)]
+        suspects = [keys.index(key) for key in wanted.answer if key in keys and header.delimiter == ";"]
+
+        for line, cells in _records(path, itertools.chain(top[header.line :], file), header):
+            if not any(map(str.strip, cells)) or _is_header_again(cells, keys):
+                continue
+            if any(map(str.strip, cells[len(names) :])) or len(cells) <= max(read, default=0):
+                raise UserError(
+                    f"{path}, line {line}: {'more' if len(cells) > len(names) else 'fewer'} cells than the "
+                    f"header has. Quote a cell that holds {header.delimiter!r} or a line break."
+                )
+            if comma := next((cells[i] for i in suspects if _DECIMAL_COMMA.fullmatch(cells[i])), None):
+                logger.warning(
+                    "%s, line %d: the answer %s stays as written. Write decimals with a point.",
+                    *(path, line, comma),
+                )
+                suspects = []
+            padded = itertools.zip_longest(names, cells, fillvalue="")
+            yield f"line {line}", {name: cell for name, cell in padded if name}
+
+
+def _find_header(lines: list[str], wanted: Wanted) -> _Header:
+    """The first line that names the columns. Failing that, the widest, for the message to quote."""
+
+    def merit(header: _Header) -> tuple[int, int]:
+        keys = set(map(column_key, header.names))
+        found = sum(not keys.isdisjoint(names) for names in wanted)
+        return found, 0 if found else min(len(header.names), 2)
+
+    candidates = [
+        _Header(number, delimiter, _names(line, delimiter))
+        for number, line in enumerate(lines, start=1)
+        for delimiter in DELIMITERS
+    ]
+    return max(candidates, key=merit)
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    names = [cell.strip() for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def _is_header_again(cells: list[str], keys: list[str]) -> bool:
+    """Files that were joined keep each part's header."""
+    return len(cells) >= len(keys) and all(
+        column_key(cell) == key for cell, key in zip(cells, keys, strict=False)
+    )
+
+
+def _records(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tuple[int, list[str]]]:
+    """Each record with the line on which it starts."""
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    line = header.line + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {line}: a quoted cell does not end where it should ({error}). "
+            'Put the whole cell in quotes, and double each " inside it.'
+        ) from error

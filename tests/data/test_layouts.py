@@ -1,0 +1,100 @@
+import pytest
+
+from rlmath.data.problems import Problem
+from rlmath.data.sources import load_problems
+from rlmath.data.spec import SourceSpec
+from rlmath.errors import UserError
+
+USER = [{"role": "user", "content": "p"}]
+WORKED = "We get \\boxed{1}, so \\boxed{\\frac{1}{2}}"
+
+
+@pytest.fixture
+def parse(write):
+    def parse(row, **settings):
+        (problem,) = load_problems(SourceSpec(source=write("a.jsonl", [row]), **settings), "train")
+        return problem
+
+    return parse
+
+
+@pytest.mark.parametrize(
+    ("row", "answer", "worked_solution"),
+    [
+        ({"question": "p", "answer": "2*3=<<2*3=6>>6\n#### 6"}, "6", "2*3=6"),
+        ({"problem": "p", "solution": WORKED}, "\\frac{1}{2}", WORKED),
+        ({"problem": "p", "answer": WORKED}, "\\frac{1}{2}", WORKED),
+        ({"problem": "p", "answer": "\\boxed{1}, \\boxed{2}"}, "\\boxed{1}, \\boxed{2}", None),
+        ({"Problem": "p", "Answer": 7, "Solution": "Count."}, "7", "Count."),
+        ({"prompt": "p", "solution": "34", "reward_model": {"ground_truth": "34"}}, "34", None),
+        ({"prompt": USER, "solution": "Yes"}, "Yes", None),
+        ({"prompt": str(USER), "reward_model": "{'ground_truth': '025'}"}, "025", None),
+        ({"problem": "p", "prompt": "Solve p now.", "answer": "025", "ground_truth": 25}, "025", None),
+    ],
+)
+def test_each_layout_gives_its_answer(row, answer, worked_solution, parse):
+    problem = parse(row)
+    assert (problem.text, problem.answer, problem.worked_solution) == ("p", answer, worked_solution)
+
+
+@pytest.mark.parametrize(
+    ("row", "setting", "column"),
+    [
+        ({"problem": "algebra", "question": "Why?", "answer": "2"}, "problem_column", "question"),
+        ({"The Task": "Why?", "answer": "2"}, "problem_column", "the task"),
+        ({"problem": "Why?", "answer": "1", "final_answer": "2"}, "answer_column", "final_answer"),
+        ({"problem": "Why?", "meta": {"Gold": 2}}, "answer_column", "meta.gold"),
+    ],
+)
+def test_a_column_that_cannot_be_guessed_is_asked_for_and_can_be_named(row, setting, column, parse):
+    with pytest.raises(UserError, match=setting):
+        parse(row)
+    problem = parse(row, **{setting: column})
+    assert (problem.text, problem.answer) == ("Why?", "2")
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "message"),
+    [
+        ({"problem": "p", "answer": "1"}, {"answer_column": "gold"}, "named gold. Its columns are problem"),
+        ({"problem": "p", "answer": {"value": 1}}, {}, "line 1: expected text or a number"),
+        ({"problem": "p", "answer": "1", "Answer": "2"}, {}, "line 1: two columns are named answer"),
+        ({"prompt": [{"role": "system", "content": "p"}], "answer": "1"}, {}, "end with the user's"),
+        ({"problem": "p", "answer": "", "solution": "Some prose."}, {}, "no row with both"),
+    ],
+)
+def test_a_row_that_cannot_be_read_is_explained(row, settings, message, parse):
+    with pytest.raises(UserError, match=message):
+        parse(row, **settings)
+
+
+@pytest.mark.parametrize(
+    ("text", "has_its_own"),
+    [
+        ("Add 1 and 2. Put your final answer within \\boxed{}.", True),
+        ("Add 1 and 2. Give the answer as \\boxed{number}.", True),
+        ('Add 1 and 2. Output the final answer after "####".', True),
+        ('Add 1 and 2. End with "Answer: 12".', True),
+        ("Add 1 and 2. Express your answer as a common fraction.", False),
+        ("Let $\\boxed{n}$ be the sum of the divisors of $n$. Find $\\boxed{6}$.", False),
+    ],
+)
+def test_a_prompt_gets_one_instruction(text, has_its_own):
+    in_problem = Problem(text, "3", "")
+    in_system = Problem("p", "3", "", preamble=[{"role": "system", "content": text}])
+    for problem in (in_problem, in_system):
+        assert problem.messages("Box it.")[-1]["content"].endswith("Box it.") != has_its_own
+
+
+@pytest.mark.parametrize(
+    ("file", "has_its_own"),
+    [
+        ("dapo_math_verl_500.parquet", True),
+        ("deepscaler_verl_500.parquet", True),
+        ("deepmath_trl_300.jsonl", False),
+        ("gsm8k_train_2000.jsonl", False),
+    ],
+)
+def test_the_public_sets_instructions_are_recognised(file, has_its_own, data_dir):
+    problems = load_problems(str(data_dir / "train" / file), "train")
+    assert {problem.has_instruction for problem in problems} == {has_its_own}
