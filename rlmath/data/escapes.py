@@ -58,13 +58,13 @@ class Mender:
         text, answer, solution = map(_mended, texts)
         return replace(problem, text=text, answer=answer, worked_solution=solution or None)
 
-    def report(self, is_json: bool) -> None:
+    def report(self, is_own_json: bool) -> None:
         """JSON that was written with no escaping is refused, since it may have lost more than shows."""
         if not self._damaged:
             return
         origin, command = self._first
         cause = f"{origin}: the start of {command} has become a control character."
-        if is_json and self._intact < MIN_INTACT_ROWS:
+        if is_own_json and self._intact < MIN_INTACT_ROWS:
             raise UserError(f"{cause} In JSON, double each backslash, like \\{command}.")
         logger.warning("%s Restored such commands in %d of the rows.", cause, self._damaged)
 

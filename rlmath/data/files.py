@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow
 import pyarrow.parquet
@@ -16,7 +17,16 @@ SUFFIXES = (*JSON_SUFFIXES, ".parquet", ".csv", ".tsv")
 BATCH_ROWS = 512
 
 
-def read_rows(path: Path, wanted: Wanted) -> Iterator[tuple[str, Row]]:
+class Rows(NamedTuple):
+    rows: Iterator[tuple[str, Row]]
+    is_json: bool = False
+
+
+def read_rows(path: Path, wanted: Wanted) -> Rows:
+    return Rows(_read(path, wanted), path.suffix.lower() in JSON_SUFFIXES)
+
+
+def _read(path: Path, wanted: Wanted) -> Iterator[tuple[str, Row]]:
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise UserError(f"Cannot tell the format of {path}. Its name must end in {', '.join(SUFFIXES)}.")

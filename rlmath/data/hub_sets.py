@@ -1,12 +1,17 @@
-"""The sets that are known by name, and rows from the Hugging Face hub."""
+"""The sets that are known by name, and rows from a Hugging Face hub repository or a local copy of one."""
 
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import NamedTuple
+import glob
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from rlmath.data.columns import Row
-from rlmath.data.files import BATCH_ROWS, arrow_rows
-from rlmath.errors import UserError
+from huggingface_hub import HfFileSystem, snapshot_download
+
+from rlmath.data.columns import Wanted
+from rlmath.data.files import BATCH_ROWS, SUFFIXES, Rows, arrow_rows, read_rows
+from rlmath.errors import UserError, first_line
 from rlmath.hub import explain_hub_failure
 
 
@@ -30,28 +35,83 @@ HUB_SETS = {
 }
 # For repositories that declare no default, though one config is what everybody means.
 _USUAL_CONFIGS = {"openai/gsm8k": "main"}
+# It lists a repository's configs and splits.
+_CARD = "README.md"
 
 
-def download_rows(hub_set: HubSet, preferred_split: str) -> Iterator[tuple[str, Row]]:
+def download_rows(hub_set: HubSet, preferred_split: str, wanted: Wanted) -> Rows:
+    """`datasets` says which files a split has. Text files are read here, since it would retype 025 as 25."""
+    repository = hub_set.repository
+    builder = _find_builder(repository, hub_set.config or _USUAL_CONFIGS.get(repository))
+    files = {str(split): list(urls) for split, urls in (builder.config.data_files or {}).items()}
+    urls = list(chain(*files.values()))
+    if builder.name in ("csv", "json") and urls and all(url.lower().endswith(SUFFIXES) for url in urls):
+        split = _choose_split(hub_set, files, preferred_split)
+        with _downloading(repository):
+            paths = _local_paths(repository, urls)
+        rows = (
+            (f"{path.name}, {place}", row)
+            for path in map(paths.__getitem__, files[split])
+            for place, row in read_rows(path, wanted).rows
+        )
+        return Rows(rows, is_json=builder.name == "json")
+    with _downloading(repository):
+        builder.download_and_prepare()
+        splits = builder.as_dataset()
+    table = splits[_choose_split(hub_set, splits, preferred_split)].with_format("arrow")
+    return Rows(arrow_rows(table.iter(BATCH_ROWS)))
+
+
+def _find_builder(repository: str, config: str | None) -> Any:
     import datasets
 
-    repository = hub_set.repository
-    config = hub_set.config or _USUAL_CONFIGS.get(repository)
-    try:
-        splits = datasets.load_dataset(repository, config)
-    except Exception as error:
-        configs = []
-        if isinstance(error, ValueError):
+    with _downloading(repository):
+        location = repository
+        try:
+            try:
+                return datasets.load_dataset_builder(location, config)
+            except ConnectionError:
+                # Without the hub, `datasets` knows only of the sets that it has converted itself.
+                location = snapshot_download(
+                    repository, repo_type="dataset", allow_patterns=_CARD, local_files_only=True
+                )
+                return datasets.load_dataset_builder(location, config)
+        except ValueError as error:
+            configs = []
             with suppress(Exception):  # the first failure is the one to report
-                configs = datasets.get_dataset_config_names(repository)
-        if (config not in configs and configs) if config else len(configs) > 1:
-            raise UserError(
-                f"{repository} has the configs {', '.join(configs)}. Name one with config (--config)."
-            ) from error
-        raise UserError(f"Cannot load the data set {repository}: {explain_hub_failure(error)}") from error
-    split = hub_set.split or (next(iter(splits)) if len(splits) == 1 else preferred_split)
+                configs = datasets.get_dataset_config_names(location)
+            if (config not in configs and configs) if config else len(configs) > 1:
+                raise UserError(
+                    f"{repository} has the configs {', '.join(configs)}. Name one with config (--config)."
+                ) from error
+            raise
+
+
+def _choose_split(hub_set: HubSet, splits: Collection[str], preferred: str) -> str:
+    split = hub_set.split or (next(iter(splits)) if len(splits) == 1 else preferred)
     if split not in splits:
         raise UserError(
-            f"{repository} has no '{split}' split, only {', '.join(splits)}. Name one with split (--split)."
+            f"{hub_set.repository} has no '{split}' split, only {', '.join(splits)}. "
+            "Name one with split (--split)."
         )
-    return arrow_rows(splits[split].with_format("arrow").iter(BATCH_ROWS))
+    return split
+
+
+def _local_paths(repository: str, urls: list[str]) -> dict[str, Path]:
+    if not urls[0].startswith("hf://"):
+        return {url: Path(url) for url in urls}
+    names = {url: HfFileSystem().resolve_path(url).path_in_repo for url in urls}
+    patterns = [_CARD, *map(glob.escape, names.values())]
+    folder = snapshot_download(repository, repo_type="dataset", allow_patterns=patterns)
+    return {url: Path(folder, name) for url, name in names.items()}
+
+
+@contextmanager
+def _downloading(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = first_line(error) if Path(repository).is_dir() else explain_hub_failure(error)
+        raise UserError(f"Cannot load the data set {repository}: {cause}") from error

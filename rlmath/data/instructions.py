@@ -3,7 +3,9 @@
 import re
 
 _ASKS_FOR_A_FORMAT = re.compile(
-    r"\\boxed\{[\s.]*\}|Answer: \$Answer|<answer>"
+    # An empty box alone may be a blank in the problem: 3 + \boxed{} = 7.
+    r"(?:\b(?:in|inside|into|within|use|using|with|as|format)\b|答案)[^.\d\n]{0,20}\\boxed\{+[\s.]*\}"
+    r"|Answer: \$Answer|<answer>"
     r"|\b(?:answer|result)\b[^.\n]{0,60}(?:\\boxed|\bboxed\{|####|\bin(?:side)? a box\b(?=\.|\s*$))"
     r"|\b(?:after|with|form|format|as):? [\"'`*]*(?:final )?answer:",
     re.IGNORECASE,

@@ -1,4 +1,4 @@
-"""Loads a source: a known name, a file, or a hub id."""
+"""Loads a source: a known name, a file, a hub id, or a folder that copies a hub repository."""
 
 import logging
 import re
@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Literal
 
 from rlmath.data.arithmetic import addition_rows
-from rlmath.data.columns import Row, Wanted, with_plain_floats
+from rlmath.data.columns import Wanted, with_plain_floats
 from rlmath.data.escapes import Mender
-from rlmath.data.files import JSON_SUFFIXES, SUFFIXES, numbered, read_rows
+from rlmath.data.files import JSON_SUFFIXES, SUFFIXES, Rows, numbered, read_rows
 from rlmath.data.hub_sets import HUB_SETS, HubSet, download_rows
 from rlmath.data.layouts import Layout
 from rlmath.data.problems import Problem
@@ -56,8 +56,8 @@ def stream_problems(spec: SourceSpec, split: Split) -> Iterator[Problem]:
     """One for each row, even if its text or answer is empty."""
     wanted = Wanted.of(spec)
     layout, mender = Layout(wanted), Mender()
-    is_json, is_usable = spec.source.lower().endswith(JSON_SUFFIXES), False
-    for place, row in _rows(spec, wanted, split):
+    (rows, is_json), is_usable = _rows(spec, wanted, split), False
+    for place, row in rows:
         problem = mender.mend(layout.parse(row, f"{spec.source}, {place}"))
         if is_json:
             _check_characters(problem)
@@ -65,7 +65,7 @@ def stream_problems(spec: SourceSpec, split: Split) -> Iterator[Problem]:
         is_usable = is_usable or bool(problem.text and problem.answer)
         yield problem
     layout.check_columns(spec.source)
-    mender.report(is_json)
+    mender.report(is_own_json=spec.source.lower().endswith(JSON_SUFFIXES))
     if not is_usable:
         raise UserError(f"{spec.source} has no row with both a problem and an answer.")
 
@@ -81,18 +81,22 @@ def _check_characters(problem: Problem) -> None:
         raise UserError(f"{problem.origin}: {half[0]!a} is half of a character. Remove or complete it.")
 
 
-def _rows(spec: SourceSpec, wanted: Wanted, split: str) -> Iterator[tuple[str, Row]]:
+def _rows(spec: SourceSpec, wanted: Wanted, split: str) -> Rows:
     source = spec.source
     if known := HUB_SETS.get(source):
         hub_set = HubSet(known.repository, spec.config or known.config, spec.split or known.split)
-        return download_rows(hub_set, split)
+        return download_rows(hub_set, split, wanted)
     path = Path(source).expanduser()
     if source in GENERATED_SETS or path.is_file():
         if spec.config or spec.split:
             raise UserError(f"{source} is not on the hub, so it has no config or split. Leave them out.")
-        return numbered(GENERATED_SETS[source]()) if source in GENERATED_SETS else read_rows(path, wanted)
+        return (
+            Rows(numbered(GENERATED_SETS[source]())) if source in GENERATED_SETS else read_rows(path, wanted)
+        )
     if path.is_dir():
-        raise UserError(f"{source} is a folder. Name a file in it.")
+        # `datasets` would take a bare csv or json for its loader of that name.
+        folder = str(path if len(path.parts) > 1 else path.resolve())
+        return download_rows(HubSet(folder, spec.config, spec.split), split, wanted)
     if path.suffix.lower() in SUFFIXES or ("/" in source and not is_hub_id(source)):
         siblings = [str(file) for file in path.parent.glob(f"*{path.suffix}")]
         raise UserError(f"The file {source} does not exist.{did_you_mean(source, siblings)}")
@@ -102,4 +106,4 @@ def _rows(spec: SourceSpec, wanted: Wanted, split: str) -> Iterator[tuple[str, R
             f"'{source}' is not a file, a hub id or a known set.{did_you_mean(source, names)} "
             f"The known sets are {', '.join(names)}."
         )
-    return download_rows(HubSet(source, spec.config, spec.split), split)
+    return download_rows(HubSet(source, spec.config, spec.split), split, wanted)

@@ -75,6 +75,8 @@ def test_a_row_that_cannot_be_read_is_explained(row, settings, message, parse):
         ("Add 1 and 2. Give the answer as \\boxed{number}.", True),
         ('Add 1 and 2. Output the final answer after "####".', True),
         ('Add 1 and 2. End with "Answer: 12".', True),
+        ("Add 1 and 2. Use $\\boxed{}$.", True),
+        ("Fill in the blank: $3 + \\boxed{} = 7$.", False),
         ("Add 1 and 2. Express your answer as a common fraction.", False),
         ("Let $\\boxed{n}$ be the sum of the divisors of $n$. Find $\\boxed{6}$.", False),
     ],

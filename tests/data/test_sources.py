@@ -1,6 +1,8 @@
 import json
 import shutil
+from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 
 from rlmath.data.sources import load_problems, source_name
@@ -77,8 +79,8 @@ def hub(tmp_path, monkeypatch):
     return make
 
 
-def answers(source, split="test", **settings):
-    return [problem.answer for problem in load_problems(SourceSpec(source=source, **settings), split)]
+def answers(source, purpose="test", **settings):
+    return [problem.answer for problem in load_problems(SourceSpec(source=source, **settings), purpose)]
 
 
 def test_a_config_and_a_split_are_asked_for_and_can_be_named(hub):
@@ -97,6 +99,27 @@ def test_gsm8k_needs_no_config(hub):
     hub("openai/gsm8k", {"main": {"train": "#### 1", "test": "#### 2"}, "socratic": {"test": "#### 3"}})
     assert answers("gsm8k") == answers("openai/gsm8k") == ["2"]
     assert answers("gsm8k_train") == answers("gsm8k", split="train") == ["1"]
+
+
+@pytest.mark.parametrize("file", ["test.csv", "test.jsonl", "test.parquet"])
+def test_a_repository_s_answers_stay_as_written(file, hub):
+    golds = ["025", "3.10", "NA", "1" * 30]
+    cells = ['"025"', "3.10", '"NA"', "1" * 30]
+    path = Path("us/sets", file)
+    path.parent.mkdir(parents=True)
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.table({"problem": ["p"] * 4, "answer": golds}), path)
+    elif path.suffix == ".csv":
+        path.write_text("problem,answer\n" + "".join(f"p,{gold}\n" for gold in golds))
+    else:
+        path.write_text("".join(f'{{"problem": "p", "answer": {cell}}}\n' for cell in cells))
+    assert answers("us/sets") == golds
+
+
+def test_a_folder_with_no_data_is_explained(hub):
+    Path("json").mkdir()
+    with pytest.raises(UserError, match=r"Cannot load the data set .*json: .*data files"):
+        answers("json")
 
 
 def test_only_the_hub_has_splits():
