@@ -5,10 +5,11 @@ from collections import Counter
 from contextlib import suppress
 from functools import lru_cache
 
+from rlmath.verify.cursor import ParseError
 from rlmath.verify.evaluate import NotAValue, evaluate
 from rlmath.verify.limits import TooLarge
 from rlmath.verify.notation import normalize
-from rlmath.verify.parser import ParseError, parse
+from rlmath.verify.parser import parse
 from rlmath.verify.reading import Answer, Item
 from rlmath.verify.tokens import Word, tokenize, top_level
 from rlmath.verify.tree import Node, canonical, number, unsigned

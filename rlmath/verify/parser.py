@@ -1,8 +1,8 @@
 """A recursive-descent parser from tokens to a syntax tree. It never backtracks and never evaluates."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
+from rlmath.verify.cursor import Cursor, ParseError
 from rlmath.verify.limits import MAX_NESTING, TooLarge
 from rlmath.verify.notation import GREEK
 from rlmath.verify.tokens import Tokens, is_letter, is_number
@@ -21,12 +21,6 @@ _FACTOR_STARTS = {"(", "[", "{", r"\frac", r"\binom", r"\sqrt", r"\begin", r"\lf
 _FACTOR_STARTS |= {*_CONSTANTS, *_GREEK, *_FUNCTIONS, *_OPERATORS, *_DECORATIONS}
 _MATRICES = (r"\pmatrix", r"\bmatrix", r"\vmatrix", r"\matrix", r"\smallmatrix", r"\array")
 
-T = TypeVar("T")
-
-
-class ParseError(Exception):
-    """The tokens are not mathematics that the parser knows."""
-
 
 def parse(tokens: Tokens) -> Node:
     parser = _Parser(["{", *tokens, "}"] if {r"\over", r"\choose"} & {*tokens} else tokens)
@@ -35,34 +29,14 @@ def parse(tokens: Tokens) -> Node:
     return node
 
 
-class _Parser:
+class _Parser(Cursor):
     """One method for each level of precedence, loosest first."""
 
     def __init__(self, tokens: Tokens) -> None:
-        self.pending = list(reversed(tokens))
+        super().__init__(tokens)
         self.depth = 0
         self.inside_bars = False
         self.integrals = 0
-
-    def peek(self, ahead: int = 0) -> str:
-        return self.pending[-1 - ahead] if ahead < len(self.pending) else ""
-
-    def take(self) -> str:
-        return self.pending.pop() if self.pending else ""
-
-    def accept(self, *choices: str) -> str:
-        return self.take() if self.peek() in choices else ""
-
-    def expect(self, *choices: str) -> str:
-        if self.peek() not in choices:
-            raise ParseError(self.peek())
-        return self.take()
-
-    def separated(self, part: Callable[[], T], separator: str = ",") -> tuple[T, ...]:
-        parts = [part()]
-        while self.accept(separator):
-            parts.append(part())
-        return tuple(parts)
 
     def condition(self) -> Node:
         def joined(part: Callable[[], Node], word: str) -> Node:
@@ -282,17 +256,6 @@ class _Parser:
             self.expect(")")
             return Node("apply", arguments, name)
         return _variable(name)
-
-    def subscript(self) -> str:
-        """A subscript is part of a name, so it is kept as text."""
-        tokens = [self.take()]
-        depth = int(tokens[0] == "{")
-        while depth and self.pending:
-            tokens.append(self.take())
-            depth += (tokens[-1] == "{") - (tokens[-1] == "}")
-        if depth or not tokens[0]:
-            raise ParseError("_")
-        return "".join(tokens[1:-1] or tokens).replace("\\", "")
 
     def decorated(self, command: str) -> Node:
         name = self.subscript()

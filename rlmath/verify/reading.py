@@ -4,8 +4,9 @@ import itertools
 import re
 from dataclasses import dataclass, replace
 
+from rlmath.verify.cursor import ParseError
 from rlmath.verify.limits import MAX_ITEMS, TooLarge
-from rlmath.verify.parser import ParseError, parse
+from rlmath.verify.parser import parse
 from rlmath.verify.prose import restrictions, stance
 from rlmath.verify.tokens import Tokens, Word, is_letter, is_wrapped, top_level
 from rlmath.verify.tree import Node, constant, number
