@@ -2,10 +2,12 @@
 
 import copy
 import itertools
-from typing import Generic, TypeVar
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from rlmath.model.moe import MoE
 from rlmath.model.network import Network
@@ -13,7 +15,7 @@ from rlmath.model.network import Network
 N = TypeVar("N", bound=Network)
 
 
-def _substitute(network: N, replacements: dict[Tensor, Tensor], trainable: bool = False) -> N:
+def _substitute(network: N, replacements: Mapping[Any, Tensor], trainable: bool = False) -> N:
     memo = {id(tensor): tensor for tensor in itertools.chain(network.parameters(), network.buffers())}
     memo |= {id(old): nn.Parameter(new, requires_grad=trainable) for old, new in replacements.items()}
     return copy.deepcopy(network, memo)
@@ -33,17 +35,39 @@ def trainable_copy(network: N) -> N:
     return twin
 
 
+def outline(network: N) -> N:
+    """The network with only the shapes of its trainable weights."""
+    shapes = {p: torch.empty_like(p, device="meta") for p in network.parameters() if p.requires_grad}
+    return _substitute(network, shapes, trainable=True)
+
+
+def gathered(outline: N, sharded: N) -> N:
+    """The outline with the sharded network's weights. Matrices are cast before they travel."""
+    embeddings = {module.weight for module in outline.modules() if isinstance(module, nn.Embedding)}
+    narrowed = set(_matrices(outline)) - embeddings
+    weights: dict[Tensor, Tensor] = {}
+    for name, parameter in outline.named_parameters():
+        if parameter.requires_grad:
+            shard = sharded.get_parameter(name).detach()
+            shard = shard.to(outline.dtype) if parameter in narrowed else shard
+            assert isinstance(shard, DTensor)
+            weights[parameter] = shard.full_tensor()
+    return _substitute(outline, weights)
+
+
+def _matrices(network: Network) -> list[Tensor]:
+    """The weights that matrix products read in the network's dtype."""
+    owners = [module for module in network.modules() if isinstance(module, nn.Linear)]
+    owners += [module.experts for module in network.modules() if isinstance(module, MoE)]
+    return [parameter for owner in owners for parameter in owner.parameters()]
+
+
 class CastView(Generic[N]):
     """Holds the fp32 matrices in the network's dtype, so that decoding does not cast them for each token."""
 
     def __init__(self, network: N) -> None:
-        owners = [module for module in network.modules() if isinstance(module, nn.Linear)]
-        owners += [module.experts for module in network.modules() if isinstance(module, MoE)]
         self._casts: dict[Tensor, Tensor] = {
-            p: p.detach().to(network.dtype)
-            for owner in owners
-            for p in owner.parameters()
-            if p.dtype != network.dtype
+            p: p.detach().to(network.dtype) for p in _matrices(network) if p.dtype != network.dtype
         }
         self.network = _substitute(network, self._casts)
 

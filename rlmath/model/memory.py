@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import psutil
 import torch
@@ -9,8 +10,34 @@ import torch
 from rlmath.errors import UserError
 
 GIB = 2**30
-# An fp32 weight, its gradient and Adam's two moments.
-TRAINED_BYTES = 16
+# Bytes for each trained parameter, in fp32.
+WEIGHT, GRADIENT, ADAM = 4, 4, 8
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What training keeps of each trainable parameter, beside the policy's own state."""
+
+    reference: bool = False
+    critic: bool = False
+    shards: int | None = None
+    """The number of processes, under FSDP2."""
+
+    def sampling(self, dtype: torch.dtype) -> float:
+        """Bytes on one device, for each trainable parameter."""
+        has_copy = self.shards is not None or dtype != torch.float32
+        return self._state(WEIGHT + ADAM) + dtype.itemsize * has_copy
+
+    def updating(self, dtype: torch.dtype) -> float:
+        keeps_copy = self.shards is None and dtype != torch.float32
+        # The critic's gradient is gone before the policy's is made.
+        return self._state(WEIGHT + ADAM) + GRADIENT / (self.shards or 1) + dtype.itemsize * keeps_copy
+
+    def _state(self, trained: int) -> float:
+        return (trained * (1 + self.critic) + WEIGHT * self.reference) / (self.shards or 1)
+
+
+POLICY_ALONE = Footprint()
 
 
 def free_memory(device: torch.device) -> int:
@@ -28,17 +55,30 @@ def explain_out_of_memory(fix: str) -> Iterator[None]:
         raise UserError(f"The GPU ran out of memory. {fix}") from error
 
 
-def check_fits(frozen: int, trained: int, dtype: torch.dtype, device: torch.device) -> None:
+def check_fits(
+    frozen: int, trained: int, dtype: torch.dtype, device: torch.device, footprint: Footprint = POLICY_ALONE
+) -> None:
     """Takes parameter counts. Activations are not counted, so passing promises nothing."""
-    sampling_copy = 0 if dtype == torch.float32 else dtype.itemsize
-    needed, free = frozen * dtype.itemsize + trained * (TRAINED_BYTES + sampling_copy), free_memory(device)
+    needed = frozen * dtype.itemsize + trained * max(footprint.sampling(dtype), footprint.updating(dtype))
+    free = free_memory(device)
     if needed <= free:
         return
     place = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     fix = "Use a device with more memory, or a smaller model."
     if trained > frozen and (frozen + trained) * dtype.itemsize < free:
-        fix = "Train an adapter instead, with model.lora.rank=16."
+        shard = "shard it over more processes" if footprint.shards else "shard it over GPUs with FSDP2"
+        fix = f"Train an adapter instead, with model.lora.rank=16, or {shard}."
     raise UserError(
         f"The model is too large: its {(frozen + trained) / 1e9:.1f}B parameters need {needed / GIB:.1f} GiB "
         f"before any activations, and the {place} has {free / GIB:.1f} GiB free. {fix}"
     )
+
+
+def check_host_fits(trained: int) -> None:
+    """Under FSDP2 the first process loads and saves whole tensors. The optimizer's take the most."""
+    needed, free = trained * ADAM, free_memory(torch.device("cpu"))
+    if needed > free:
+        raise UserError(
+            f"Saving a checkpoint needs {needed / GIB:.1f} GiB of host memory on the first machine, "
+            f"which has {free / GIB:.1f} GiB free. Use a machine with more, or set model.lora.rank=16."
+        )

@@ -1,12 +1,14 @@
 """A loaded model: its parameters, the network that computes with them, and how it is saved."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors.torch import load_file
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from rlmath.config import LoraSpec, Precision
@@ -15,8 +17,9 @@ from rlmath.model.configs import KIMI_LINEAR
 from rlmath.model.kimi import KimiLinear
 from rlmath.model.lora import add_adapter, load_adapter
 from rlmath.model.manifest import Base, Manifest
-from rlmath.model.memory import check_fits
+from rlmath.model.memory import POLICY_ALONE, Footprint, check_fits, check_host_fits
 from rlmath.model.network import Network, PaddedNetwork
+from rlmath.model.sharding import Sharding, fill, gather_on_first, is_first
 from rlmath.model.source import ModelSource, reading
 from rlmath.model.weights import fingerprint, materialize, skeleton
 
@@ -29,14 +32,21 @@ class Policy:
     network: Network
     adapter: PeftModel | None
     base_fingerprint: str
+    sharding: Sharding | None = None
 
     def save(self, folder: Path, instruction: str) -> None:
-        """Writes a folder that stock Transformers opens or, under LoRA, that stock PEFT does."""
+        """Writes a folder that stock Transformers opens or, under LoRA, that stock PEFT does.
+
+        Under FSDP2 every process must call it. Only the first writes.
+        """
+        tensors = gather_on_first((self.adapter or self.stock).state_dict(keep_vars=True))
+        if not is_first():
+            return
         if self.adapter is None:
             # Converting back to the released names would give the dense layer a sparse one's.
-            self.stock.save_pretrained(folder, save_original_format=False)
+            self.stock.save_pretrained(folder, state_dict=tensors, save_original_format=False)
         else:
-            self.adapter.save_pretrained(folder, save_embedding_layers=False)
+            self.adapter.save_pretrained(folder, state_dict=tensors, save_embedding_layers=False)
         self.source.tokenizer.save_pretrained(folder)
         base = None if self.adapter is None else self._describe_base(folder)
         Manifest(instruction=instruction, base=base).write(folder)
@@ -46,13 +56,11 @@ class Policy:
         with reading("weights", str(folder)):
             if self.adapter is None:
                 # Tied weights have several names, of which one is saved.
-                parameters = dict(self.stock.named_parameters(remove_duplicate=False))
+                targets = self.stock.state_dict(keep_vars=True)
                 restored = set()
                 for file in folder.glob("model*.safetensors"):
-                    tensors = load_file(file)
-                    self.stock.load_state_dict(tensors, strict=False)
-                    restored |= {id(parameters[name]) for name in tensors if name in parameters}
-                missing = [name for name, parameter in parameters.items() if id(parameter) not in restored]
+                    restored |= {id(fill(targets[name], saved)) for name, saved in load_file(file).items()}
+                missing = [name for name, p in self.stock.named_parameters() if id(p) not in restored]
             else:
                 _check_base(folder, Manifest.read(folder), self.base_fingerprint)
                 tensors = load_file(folder / "adapter_model.safetensors")
@@ -84,7 +92,12 @@ def resolve_dtype(precision: Precision, device: torch.device) -> torch.dtype:
 
 
 def check_loadable(
-    source: ModelSource, lora: LoraSpec | None, dtype: torch.dtype, device: torch.device, train: bool = True
+    source: ModelSource,
+    lora: LoraSpec | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    train: bool = True,
+    footprint: Footprint = POLICY_ALONE,
 ) -> None:
     """Raises what `load_policy` would run into, without reading a weight."""
     folder = Path(source.weights) if source.weights else None
@@ -109,7 +122,9 @@ def check_loadable(
                 f"{', '.join(sorted(saved.target_modules))}. To train it further, set model.lora to match."
             )
     trained = model.num_parameters(only_trainable=True) if train else 0
-    check_fits(model.num_parameters() - trained, trained, dtype, device)
+    check_fits(model.num_parameters() - trained, trained, dtype, device, footprint)
+    if footprint.shards and is_first():
+        check_host_fits(trained)
 
 
 def load_policy(
@@ -134,6 +149,20 @@ def load_policy(
     if not train:
         stock.requires_grad_(False)
     return Policy(source, stock, make_network(stock, dtype), adapter, base_fingerprint)
+
+
+def load_sharded_policy(
+    source: ModelSource, lora: LoraSpec | None, dtype: torch.dtype, device: torch.device, mesh: DeviceMesh
+) -> Policy:
+    """When all the weights train, only the first process reads them, and into host memory."""
+    if lora is not None or is_first():
+        policy = load_policy(source, lora, dtype, device if lora else torch.device("cpu"))
+    else:
+        stock = skeleton(source.config)
+        policy = Policy(source, stock, make_network(stock, dtype), None, "")
+    fingerprints = [policy.base_fingerprint]
+    dist.broadcast_object_list(fingerprints, src=0)
+    return replace(policy, base_fingerprint=fingerprints[0], sharding=Sharding(policy.network, mesh, device))
 
 
 def make_network(stock: PreTrainedModel, dtype: torch.dtype) -> Network:

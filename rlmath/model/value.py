@@ -19,4 +19,5 @@ class ValueNetwork(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """The value of the state from which each completion token was drawn."""
-        return self.head(self.body.final_states(batch).float())[:, 0]
+        # Not a view, on which FSDP2 cannot safely hang its hook.
+        return self.head(self.body.final_states(batch).float())[:, 0].clone()

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -33,11 +33,22 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def shared_folder(path: Path, writes: bool) -> AbstractContextManager[Path]:
+    """For a save that every process takes part in, and only one writes."""
+    return atomic_folder(path) if writes else nullcontext(path)
+
+
 def discard_folder(folder: Path) -> None:
     """Renames first, so that a crash never leaves half a folder under a name that is trusted."""
     doomed = folder.with_name(f".{folder.name}.old")
     shutil.rmtree(doomed, ignore_errors=True)
     shutil.rmtree(folder.rename(doomed))
+
+
+def remove_leftovers(parent: Path) -> None:
+    """Deletes what a crash left of folders that were being written or discarded."""
+    for leftover in [*parent.glob(".*.partial"), *parent.glob(".*.old")]:
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def replace_text(file: Path, text: str) -> None:

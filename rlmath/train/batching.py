@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from accelerate.utils import gather_object
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlmath.algorithms.losses import Average, token_weights
 from rlmath.config import Recipe
@@ -14,6 +14,7 @@ from rlmath.model.batch import Batch, input_length
 from rlmath.model.network import Network, PaddedNetwork
 from rlmath.rollout.interface import Rollout
 from rlmath.seeds import Stream
+from rlmath.train.trainee import fillers
 
 
 @dataclass
@@ -23,8 +24,12 @@ class Example:
     rollout: Rollout
     reward: float
     advantages: np.ndarray
+    place: int
+    """Among the step's rollouts on all processes, group after group."""
     counts: bool = True
     """False leaves it out of the loss and out of the loss's normalisation."""
+    is_idle: bool = False
+    """True spares it the forward and backward passes, since it can give no gradient."""
     old_logprobs: np.ndarray | None = None
     reference_logprobs: np.ndarray | None = None
     old_values: np.ndarray | None = None
@@ -54,13 +59,21 @@ class Batcher:
         self.recipe, self.device, self.pads = recipe, network.device, isinstance(network, PaddedNetwork)
 
     def minibatches(self, examples: Sequence[Example], epochs: int, step: int) -> Iterator[list[Example]]:
+        """Deals out group after group: processes get even shares, and their number changes nothing."""
+        groups, size, count = (
+            self.recipe.rollout.prompts,
+            self.recipe.rollout.samples,
+            self.recipe.algorithm.minibatches,
+        )
         shuffler = np.random.default_rng((self.recipe.seed, Stream.MINIBATCHES, step))
         for _ in range(epochs):
-            order = shuffler.permutation(len(examples))
-            for chosen in np.array_split(order, self.recipe.algorithm.minibatches):
-                yield [examples[index] for index in sorted(chosen)]
+            deck = shuffler.permutation(np.arange(groups * size).reshape(groups, size))
+            hands = shuffler.permuted(deck, axis=1).ravel() % count
+            for hand in range(count):
+                yield [example for example in examples if hands[example.place] == hand]
 
     def micro_batches(self, examples: Sequence[Example]) -> list[MicroBatch]:
+        examples = [example for example in examples if not example.is_idle]
         lengths = [input_length(example.rollout) for example in examples]
         splits = split_by_tokens(lengths, self.recipe.learner.micro_batch_tokens, self.pads)
         return [MicroBatch([examples[index] for index in split], self.device) for split in splits]
@@ -78,10 +91,14 @@ class Batcher:
 
     @torch.no_grad()
     def per_token(
-        self, examples: Sequence[Example], compute: Callable[[Batch], Tensor]
+        self, examples: Sequence[Example], module: nn.Module, compute: Callable[[Batch], Tensor]
     ) -> list[tuple[Example, np.ndarray]]:
+        """`compute` runs `module`. Idle examples are left out."""
         results: list[tuple[Example, np.ndarray]] = []
-        for micro in self.micro_batches(examples):
+        micro_batches = self.micro_batches(examples)
+        for batch in fillers(module, len(micro_batches)):
+            compute(batch)
+        for micro in micro_batches:
             parts = compute(micro.pack()).cpu().split(micro.lengths.tolist())
             results += zip(micro.examples, (part.numpy() for part in parts), strict=True)
         return results

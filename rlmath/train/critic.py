@@ -9,36 +9,33 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from rlmath.algorithms.advantages import gae
 from rlmath.algorithms.losses import value_loss
 from rlmath.config import Recipe
 from rlmath.model.network import Network
+from rlmath.model.sharding import Sharding, fill
 from rlmath.model.source import reading
 from rlmath.model.value import ValueNetwork
 from rlmath.train.batching import Batcher, Example, MicroBatch
 from rlmath.train.folder import Metrics
-from rlmath.train.trainee import Trainee, schedule
+from rlmath.train.trainee import Trainee, save_tensors, schedule
 
 
 class Critic:
-    def __init__(self, policy: Network, recipe: Recipe, accelerator: Accelerator) -> None:
+    def __init__(
+        self, policy: Network, recipe: Recipe, accelerator: Accelerator, sharding: Sharding | None
+    ) -> None:
         self.recipe, self.spec, self.batcher = recipe, recipe.algorithm.critic, Batcher(policy, recipe)
-        self.network = ValueNetwork(policy)
+        self.network = sharding.copy(ValueNetwork, "body.") if sharding else ValueNetwork(policy)
         self.trainee = Trainee(self.network, recipe.optimizer, accelerator)
 
     def assign_advantages(self, examples: Sequence[Example]) -> Metrics:
-        pairs = self.batcher.per_token(examples, self.network)
-        values = nn.utils.rnn.pad_sequence([torch.from_numpy(v) for _, v in pairs], batch_first=True)
-        rewards = torch.tensor([example.reward for example, _ in pairs]).nan_to_num()
-        lengths = torch.tensor([len(v) for _, v in pairs])
-        estimates = gae(values, rewards, lengths, self.spec.gamma, self.spec.gae_lambda).numpy()
-        for (example, own_values), advantages in zip(pairs, estimates, strict=True):
-            example.advantages = advantages[: len(own_values)]
-            example.old_values, example.returns = own_values, own_values + example.advantages
-
+        pairs = self.batcher.per_token(examples, self.network, self.network)
+        if pairs:
+            self._estimate(pairs)
         counted = [(example, v) for example, v in pairs if example.counts]
         mean, variance = _moments([example.advantages for example, _ in counted])
         if self.spec.whiten:
@@ -49,6 +46,15 @@ class Critic:
         _, spread = _moments([np.full_like(v, example.reward) for example, v in counted])
         return {"critic/explained_variance": 1 - unexplained / spread if spread > 1e-12 else np.nan}
 
+    def _estimate(self, pairs: list[tuple[Example, np.ndarray]]) -> None:
+        values = nn.utils.rnn.pad_sequence([torch.from_numpy(v) for _, v in pairs], batch_first=True)
+        rewards = torch.tensor([example.reward for example, _ in pairs]).nan_to_num()
+        lengths = torch.tensor([len(v) for _, v in pairs])
+        estimates = gae(values, rewards, lengths, self.spec.gamma, self.spec.gae_lambda).numpy()
+        for (example, own_values), advantages in zip(pairs, estimates, strict=True):
+            example.advantages = advantages[: len(own_values)]
+            example.old_values, example.returns = own_values, own_values + example.advantages
+
     def update(self, examples: Sequence[Example], step: int) -> Metrics:
         recipe = self.recipe
         peak = self.spec.learning_rate or recipe.optimizer.learning_rate
@@ -58,7 +64,7 @@ class Critic:
             pairs = self.batcher.weighted(minibatch, "token")
             self.trainee.accumulate([partial(self._loss, *pair, losses) for pair in pairs])
             norms.append(self.trainee.step(peak * schedule(recipe.optimizer, step, recipe.steps)))
-        total = sum(gather_object([torch.stack(losses).sum().item()]))
+        total = sum(gather_object([sum(loss.item() for loss in losses)]))
         return {"critic/loss": total / len(norms), "critic/grad_norm": fmean(norms)}
 
     def _loss(self, micro: MicroBatch, weights: Tensor, log: list[Tensor], model: nn.Module) -> Tensor:
@@ -68,15 +74,14 @@ class Critic:
         return loss
 
     def save(self, folder: Path) -> None:
-        save_file(dict(self.trainee.parameters), folder / "critic.safetensors")
+        save_tensors(self.trainee.parameters, folder / "critic.safetensors")
         self.trainee.save_optimizer(folder / "critic_optimizer.safetensors")
 
-    @torch.no_grad()
     def restore(self, folder: Path) -> None:
         with reading("critic", str(folder)):
             tensors = load_file(folder / "critic.safetensors")
             for name, parameter in self.trainee.parameters.items():
-                parameter.copy_(tensors[name])
+                fill(parameter, tensors[name])
         self.trainee.restore_optimizer(folder / "critic_optimizer.safetensors")
 
 

@@ -79,7 +79,7 @@ class Collector:
         indices = task_indices(len(self.tasks), prompts, step, recipe.seed)
         metrics: Metrics = {}
         first = self._run_round({place: indices[place] for place in places}, step, 0, metrics)
-        groups = dict(zip(places, _grouped(first, size), strict=True))
+        groups = _grouped(first, places, size)
         tokens = sum(len(rollout.tokens) for rollout in first.rollouts)
 
         # Dynamic sampling: a group with nothing to compare gives its place to a random other problem.
@@ -87,15 +87,17 @@ class Collector:
             chooser = np.random.default_rng((recipe.seed, Stream.RESAMPLE, step, attempt))
             others = chooser.integers(len(self.tasks), size=prompts).tolist()
             retried = {place: others[place] for place, group in groups.items() if _is_uniform(group)}
-            if retried:
+            # All processes sample or none does, since gathering sharded weights takes them all.
+            if gather_object(list(retried)):
                 again = self._run_round(retried, step, attempt, metrics)
-                groups |= zip(retried, _grouped(again, size), strict=True)
+                groups |= _grouped(again, list(retried), size)
                 tokens += sum(len(rollout.tokens) for rollout in again.rollouts)
 
         # Of the first round alone, since the later ones select for difficulty.
         metrics |= reward_metrics(first.scores, size) | length_metrics(first.rollouts)
+        metrics["time/sample"] = max(gather_object([metrics["time/sample"]]))
         metrics["tokens_per_second"] = sum(gather_object([tokens])) / metrics["time/sample"]
-        return Experience(self._compare(list(groups.values())), metrics, first.records)
+        return Experience(self._compare(groups), metrics, first.records)
 
     def _run_round(self, places: dict[int, int], step: int, attempt: int, times: Metrics) -> _Round:
         """`places` maps a place in the step's batch to the index of its task."""
@@ -122,23 +124,28 @@ class Collector:
             scores = self._score(tasks, rollouts, texts, step)
         return _Round(rollouts, scores, _records(tasks, texts, scores))
 
-    def _compare(self, groups: list[list[Example]]) -> list[Example]:
+    def _compare(self, groups: dict[int, list[Example]]) -> list[Example]:
         algorithm = self.recipe.algorithm
+        # An estimator sees the whole step, so that it may compare groups whatever the number of processes.
+        mine = [(e.place, e.reward, len(e.rollout.tokens)) for group in groups.values() for e in group]
+        _, rewards, lengths = zip(*sorted(gather_object(mine)), strict=True)
+        shape = (self.recipe.rollout.prompts, self.recipe.rollout.samples)
         inputs = AdvantageInputs(
-            rewards=torch.tensor([[e.reward for e in group] for group in groups], dtype=torch.float64),
-            lengths=torch.tensor([[len(e.rollout.tokens) for e in group] for group in groups]),
+            torch.tensor(rewards, dtype=torch.float64).view(shape), torch.tensor(lengths).view(shape)
         )
         # Without an estimator, the critic fills them in.
         advantages = self.objective.advantage(inputs) if self.objective.advantage else inputs.rewards
-        for group, row in zip(groups, advantages.tolist(), strict=True):
+        for place, group in groups.items():
             is_filtered = algorithm.resample_rounds > 0 and _is_uniform(group)
-            for example, advantage in zip(group, row, strict=True):
+            for example, advantage in zip(group, advantages[place].tolist(), strict=True):
                 is_masked = algorithm.mask_truncated and example.rollout.stop_reason == "length"
                 example.advantages[:] = advantage
                 example.counts = not (is_filtered or is_masked or math.isnan(example.reward))
-        return [example for group in groups for example in group]
+        return [example for group in groups.values() for example in group]
 
     def _score(self, tasks: list[Task], rollouts: list[Rollout], texts: list[str], step: int) -> Scores:
+        if not tasks:
+            return Scores([], {}, {}, {})
         problems = [task.problem for task in tasks]
         is_chat = not isinstance(tasks[0].prompt, str)
         columns = {name: [problem.columns.get(name) for problem in problems] for name in self.column_names}
@@ -156,12 +163,13 @@ class Collector:
         )
 
 
-def _grouped(result: _Round, size: int) -> list[list[Example]]:
-    examples = [
-        Example(rollout, math.nan if reward is None else reward, np.zeros(len(rollout.tokens), np.float32))
-        for rollout, reward in zip(result.rollouts, result.scores.total, strict=True)
-    ]
-    return [examples[start : start + size] for start in range(0, len(examples), size)]
+def _grouped(result: _Round, places: Sequence[int], size: int) -> dict[int, list[Example]]:
+    groups: dict[int, list[Example]] = {place: [] for place in places}
+    for index, (rollout, total) in enumerate(zip(result.rollouts, result.scores.total, strict=True)):
+        place, reward = places[index // size], math.nan if total is None else total
+        advantages = np.zeros(len(rollout.tokens), np.float32)
+        groups[place].append(Example(rollout, reward, advantages, place * size + index % size))
+    return groups
 
 
 def _is_uniform(group: list[Example]) -> bool:

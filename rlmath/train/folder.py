@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import re
 import shutil
 import time
@@ -16,7 +17,7 @@ import yaml
 
 from rlmath.config import Recipe
 from rlmath.errors import UserError
-from rlmath.train.atomic import atomic_folder, discard_folder, replace_text
+from rlmath.train.atomic import atomic_folder, discard_folder, remove_leftovers, replace_text
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ class RunFolder:
         with lock:
             settings = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
             replace_text(self.recipe_file, _HEADER + settings)
+            remove_leftovers(self.checkpoints)
             for damaged in (self.checkpoint(later) for later in self.checkpoint_steps() if later > step):
                 damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{time.time_ns()}"))
             rows = self.read_metrics()
@@ -81,6 +83,9 @@ class RunFolder:
     def append_metrics(self, row: Metrics) -> None:
         with self.metrics_file.open("a", encoding="utf-8") as file:
             file.write(_line(row))
+            # A checkpoint must not outlast its rows when the machine itself goes down.
+            file.flush()
+            os.fsync(file.fileno())
 
     def read_metrics(self) -> list[Metrics]:
         text = self.metrics_file.read_text(encoding="utf-8") if self.metrics_file.exists() else ""

@@ -2,22 +2,21 @@
 
 import gc
 import logging
-import os
 from contextlib import nullcontext
 
-import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
+from torch.distributed.device_mesh import DeviceMesh
 
 from rlmath.config import LoraSpec, ModelSpec, Recipe
-from rlmath.errors import UserError
-from rlmath.model.memory import explain_out_of_memory
-from rlmath.model.policy import Policy, check_loadable, load_policy, resolve_dtype
+from rlmath.model.memory import Footprint, explain_out_of_memory
+from rlmath.model.policy import Policy, check_loadable, load_policy, load_sharded_policy, resolve_dtype
 from rlmath.model.source import ModelSource, resolve_model
 from rlmath.model.threads import threads_for
-from rlmath.train.atomic import atomic_folder
+from rlmath.train.atomic import shared_folder
 from rlmath.train.folder import RunFolder
 from rlmath.train.inputs import load_inputs
 from rlmath.train.loop import Loop
+from rlmath.train.processes import join_processes
 from rlmath.train.progress import Display, final_report, open_display
 from rlmath.train.recorder import check_trackers
 from rlmath.train.resume import keep_starting_model, resume_step
@@ -31,12 +30,12 @@ logger = logging.getLogger(__name__)
     "learner.activation_checkpointing=true, and run again to resume."
 )
 def launch(recipe: Recipe) -> None:
-    for plugin in ("FSDP", "DEEPSPEED"):
-        if os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() == "true":
-            raise UserError(f"{plugin} is not supported. Launch with one process, or with DDP.")
-    wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
-    on_cpu = wants_cpu or not torch.cuda.is_available()
-    state, folder = PartialState(cpu=on_cpu), RunFolder(recipe.out)
+    with join_processes() as mesh:
+        _run(recipe, mesh)
+
+
+def _run(recipe: Recipe, mesh: DeviceMesh | None) -> None:
+    state, folder = PartialState(), RunFolder(recipe.out)
     dtype = resolve_dtype(recipe.model.dtype, state.device)
     done = resume_step(folder, recipe)
 
@@ -45,9 +44,13 @@ def launch(recipe: Recipe) -> None:
     pending = None if folder.warm_start.exists() else recipe.warm_start
     check_trackers(recipe.trackers)
     inputs = load_inputs(recipe, source, needs_warm_start=pending is not None)
-    check_loadable(source, recipe.model.lora, dtype, state.device)
+    shards = mesh.size() if mesh else None
+    footprint = Footprint(recipe.algorithm.kl_coef > 0, inputs.objective.advantage is None, shards)
+    check_loadable(source, recipe.model.lora, dtype, state.device, footprint=footprint)
     if pending:
-        check_loadable(source, _warm_start_lora(recipe, source), dtype, state.device)
+        check_loadable(
+            source, _warm_start_lora(recipe, source), dtype, state.device, footprint=Footprint(shards=shards)
+        )
     state.wait_for_everyone()
 
     is_main = state.is_main_process
@@ -61,21 +64,21 @@ def launch(recipe: Recipe) -> None:
             state.wait_for_everyone()
             source = _starting_model(recipe, folder)
         if pending:
-            _warm_start(recipe, source, inputs.warm_start_data, folder, display)
+            _warm_start(recipe, source, inputs.warm_start_data, folder, display, mesh)
             gc.collect()
             state.wait_for_everyone()
             source = _starting_model(recipe, folder)
         # The network has its own autocast, and no buffer that changes.
         ddp = DistributedDataParallelKwargs(broadcast_buffers=False)
         accelerator = Accelerator(
-            cpu=on_cpu,
+            cpu=state.device.type == "cpu",
             mixed_precision="no",
             gradient_accumulation_steps=1,
             kwargs_handlers=[ddp],
             log_with=recipe.trackers or None,
             project_dir=folder.path,
         )
-        Loop(recipe, inputs, _load(recipe, source, recipe.model.lora), accelerator, display).run(done)
+        Loop(recipe, inputs, _load(recipe, source, recipe.model.lora, mesh), accelerator, display).run(done)
         accelerator.wait_for_everyone()
     if is_main:
         print(final_report(folder, recipe.steps))
@@ -87,14 +90,16 @@ def _starting_model(recipe: Recipe, folder: RunFolder) -> ModelSource:
     return resolve_model(ModelSpec(path=str(own.resolve())) if own else recipe.model, recipe.seed)
 
 
-def _load(recipe: Recipe, source: ModelSource, lora: LoraSpec | None) -> Policy:
+def _load(recipe: Recipe, source: ModelSource, lora: LoraSpec | None, mesh: DeviceMesh | None) -> Policy:
     device = PartialState().device
-    policy = load_policy(source, lora, resolve_dtype(recipe.model.dtype, device), device)
+    settings = source, lora, resolve_dtype(recipe.model.dtype, device), device
+    policy = load_sharded_policy(*settings, mesh) if mesh else load_policy(*settings)
     if recipe.learner.activation_checkpointing:
         policy.network.checkpoint_activations()
     total, trained = policy.stock.num_parameters(), policy.stock.num_parameters(only_trainable=True)
+    how = f", sharded {mesh.size()} ways with FSDP2" if mesh else ""
     logger.info(
-        f"Loaded {source.config.model_type} on {device}: {total:,} parameters, {trained:,} trainable."
+        f"Loaded {source.config.model_type} on {device}: {total:,} parameters, {trained:,} trainable{how}."
     )
     return policy
 
@@ -110,11 +115,11 @@ def _warm_start(
     demonstrations: list[Demonstration],
     folder: RunFolder,
     display: Display,
+    mesh: DeviceMesh | None,
 ) -> None:
     assert recipe.warm_start is not None
-    policy = _load(recipe, source, _warm_start_lora(recipe, source))
+    policy = _load(recipe, source, _warm_start_lora(recipe, source), mesh)
     display.start_warm_start(recipe.warm_start.steps)
     warm_start(policy, demonstrations, recipe.warm_start, recipe.seed, display.show_warm_start_step)
-    if PartialState().is_main_process:
-        with atomic_folder(folder.warm_start) as partial:
-            policy.save(partial, recipe.data.instruction)
+    with shared_folder(folder.warm_start, PartialState().is_main_process) as partial:
+        policy.save(partial, recipe.data.instruction)

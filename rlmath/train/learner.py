@@ -10,6 +10,7 @@ from statistics import fmean
 import numpy as np
 import torch
 from accelerate import Accelerator
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from rlmath.algorithms.control import Caution
@@ -18,6 +19,7 @@ from rlmath.config import Recipe
 from rlmath.model.batch import Batch, input_length
 from rlmath.model.copies import snapshot
 from rlmath.model.network import Network
+from rlmath.model.sharding import Sharding
 from rlmath.model.source import reading
 from rlmath.seeds import Stream
 from rlmath.train.batching import Batcher, Example, MicroBatch, split_by_tokens
@@ -25,7 +27,7 @@ from rlmath.train.critic import Critic
 from rlmath.train.folder import Metrics
 from rlmath.train.objective import Objective
 from rlmath.train.statistics import UpdateStatistics
-from rlmath.train.trainee import Job, Trainee, schedule
+from rlmath.train.trainee import Job, Trainee, fillers, schedule
 from rlmath.train.warm_start import Demonstration
 
 
@@ -37,17 +39,21 @@ class Learner:
         objective: Objective,
         ptx_data: Sequence[Demonstration],
         accelerator: Accelerator,
+        sharding: Sharding | None = None,
     ) -> None:
         """The network's weights at this moment are the KL reference, and the critic's start."""
         self.network, self.recipe, self.algorithm = network, recipe, recipe.algorithm
         self.objective, self.ptx_data, self.accelerator = objective, ptx_data, accelerator
         self.batcher, self.caution = Batcher(network, recipe), Caution()
-        self.reference = snapshot(network) if self.algorithm.kl_coef else None
-        self.critic = Critic(network, recipe, accelerator) if objective.advantage is None else None
+        self.reference: Network | None = None
+        if self.algorithm.kl_coef:
+            self.reference = sharding.copy(snapshot) if sharding else snapshot(network)
+        self.critic = Critic(network, recipe, accelerator, sharding) if objective.advantage is None else None
         self.trainee = Trainee(network, recipe.optimizer, accelerator)
 
     def update(self, examples: Sequence[Example], step: int) -> Metrics:
         metrics: Metrics = {}
+        self._mark_idle(examples)
         if self.critic is not None:
             metrics |= self.critic.assign_advantages(examples) | self.critic.update(examples, step)
         metrics |= self._update_policy(examples, step)
@@ -55,6 +61,17 @@ class Learner:
             metrics["kl/coefficient"] = self.caution.kl_coef(self.algorithm.kl_coef)
             self.caution = self.caution.after(metrics["entropy"], self.algorithm.entropy_floor)
         return metrics
+
+    def _mark_idle(self, examples: Sequence[Example]) -> None:
+        algorithm = self.algorithm
+        # A KL term learns from every token. The two controls read statistics that skipping would bias.
+        uses_all = algorithm.kl_coef or algorithm.target_kl or algorithm.entropy_floor or self.critic
+        skips_zeros = self.objective.needs_advantage and not uses_all
+        idle = [not e.counts or (skips_zeros and not e.advantages.any()) for e in examples]
+        # A step that can teach nothing runs whole, so that it still has its metrics.
+        teaches = not all(gather_object(idle))
+        for example, is_idle in zip(examples, idle, strict=True):
+            example.is_idle = is_idle and teaches
 
     def _update_policy(self, examples: Sequence[Example], step: int) -> Metrics:
         algorithm, statistics = self.algorithm, UpdateStatistics()
@@ -72,14 +89,17 @@ class Learner:
         norms: list[float] = []
         if waits_for_critic:
             with torch.no_grad():
-                for job in self._policy_jobs(examples, statistics):
+                jobs = self._policy_jobs(examples, statistics)
+                for batch in fillers(self.network, len(jobs)):
+                    self.network(batch)
+                for job in jobs:
                     job(self.network)
         else:
             for minibatch in self.batcher.minibatches(examples, epochs, step):
                 ptx_jobs = self._ptx_jobs(step, len(norms), statistics)
                 self.trainee.accumulate(ptx_jobs + self._policy_jobs(minibatch, statistics))
                 if algorithm.target_kl is not None and statistics.latest_drift() > algorithm.target_kl:
-                    self.trainee.optimizer.zero_grad()
+                    self.trainee.discard()
                     break
                 norms.append(self.trainee.step(rate))
         grad_norm = fmean(norms) if norms else 0.0
@@ -87,7 +107,7 @@ class Learner:
 
     def _logprobs(self, network: Network, examples: Sequence[Example]) -> list[tuple[Example, np.ndarray]]:
         temperature = self.recipe.rollout.temperature
-        return self.batcher.per_token(examples, lambda batch: network(batch, temperature).logprobs)
+        return self.batcher.per_token(examples, network, lambda batch: network(batch, temperature).logprobs)
 
     def _policy_jobs(self, minibatch: Sequence[Example], statistics: UpdateStatistics) -> list[Job]:
         statistics.start_minibatch()
@@ -135,8 +155,10 @@ class Learner:
         return [partial(loss, indices) for indices in splits]
 
     def save(self, folder: Path) -> None:
+        """Every process calls it, and the first writes."""
         self.trainee.save_optimizer(folder / "optimizer.safetensors")
-        (folder / "control.json").write_text(json.dumps(dataclasses.asdict(self.caution)))
+        if self.accelerator.is_main_process:
+            (folder / "control.json").write_text(json.dumps(dataclasses.asdict(self.caution)))
         if self.critic is not None:
             self.critic.save(folder)
 

@@ -9,14 +9,14 @@ from accelerate.utils import gather_object
 from rlmath.config import Recipe
 from rlmath.evaluation.benchmarks import evaluate, summarize, write_results
 from rlmath.model.policy import Policy
-from rlmath.rollout import make_sampler
-from rlmath.train.atomic import atomic_folder
+from rlmath.train.atomic import shared_folder
 from rlmath.train.experience import Collector, Experience
 from rlmath.train.folder import Metrics, RunFolder
 from rlmath.train.inputs import RunInputs
 from rlmath.train.interrupts import deferred_signals
 from rlmath.train.learner import Learner
 from rlmath.train.preselect import preselect
+from rlmath.train.processes import training_sampler
 from rlmath.train.progress import Display
 from rlmath.train.recorder import Recorder
 from rlmath.train.resume import Provenance, data_fingerprint, seal
@@ -32,7 +32,7 @@ class Loop:
         self.recipe, self.inputs, self.policy, self.display = recipe, inputs, policy, display
         self.folder, self.writes = RunFolder(recipe.out), accelerator.is_main_process
         self.accelerator, self.recorder = accelerator, Recorder(self.folder, accelerator, display)
-        self.sampler = make_sampler(policy, recipe.rollout.max_batch)
+        self.sampler = training_sampler(policy, recipe.rollout.max_batch)
         tasks = inputs.tasks
         if recipe.data.preselect:
             display.show_phase("measuring pass rates")
@@ -40,7 +40,9 @@ class Loop:
         self.collector = Collector(
             recipe, tasks, self.sampler, inputs.scorer, inputs.objective, policy.source.tokenizer
         )
-        self.learner = Learner(policy.network, recipe, inputs.objective, inputs.ptx_data, accelerator)
+        self.learner = Learner(
+            policy.network, recipe, inputs.objective, inputs.ptx_data, accelerator, policy.sharding
+        )
         self.provenance = Provenance(
             recipe=recipe,
             start_fingerprint=policy.base_fingerprint,
@@ -81,15 +83,16 @@ class Loop:
                     self.accelerator.wait_for_everyone()
                     raise SystemExit(128 + signal)
 
-        if self.writes:
-            with atomic_folder(self.folder.model) as folder:
-                self.policy.save(folder, recipe.data.instruction)
+        with shared_folder(self.folder.model, self.writes) as folder:
+            self.policy.save(folder, recipe.data.instruction)
 
     def _resume(self, step: int) -> None:
         checkpoint = self.folder.checkpoint(step)
         self.provenance.check_continues(checkpoint)
         self.policy.restore(checkpoint)
         self.learner.restore(checkpoint)
+        # The run may have died between saving and pruning.
+        self._prune()
 
     def _measure_step_0(self) -> Experience:
         """Step 0 is the policy before RL. It also samples step 1's batch, which is returned."""
@@ -124,15 +127,18 @@ class Loop:
             self.folder.write_rollouts(step, records)
 
     def _checkpoint_and_record(self, step: int, metrics: Metrics) -> None:
-        if not self.writes:
-            return
         self.display.show_phase("saving")
-        with atomic_folder(self.folder.checkpoint(step)) as folder:
+        with shared_folder(self.folder.checkpoint(step), self.writes) as folder:
             with timed(metrics, "checkpoint"):
                 self.policy.save(folder, self.recipe.data.instruction)
                 self.learner.save(folder)
-                self.provenance.write(folder)
-                seal(folder)
+                if self.writes:
+                    self.provenance.write(folder)
+                    seal(folder)
             # Before the checkpoint appears: resuming drops a row that is ahead, but cannot add one.
             self.recorder.record(step, metrics)
-        self.folder.prune_checkpoints(self.recipe.checkpoint.keep, self.recipe.checkpoint.best)
+        self._prune()
+
+    def _prune(self) -> None:
+        if self.writes:
+            self.folder.prune_checkpoints(self.recipe.checkpoint.keep, self.recipe.checkpoint.best)

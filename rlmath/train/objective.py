@@ -21,6 +21,8 @@ class Objective:
     advantage: Callable[[AdvantageInputs], Tensor] | None
     """None when a critic supplies the advantages."""
     loss: Callable[[LossInputs], TokenLoss]
+    needs_advantage: bool
+    """Whether the loss is known to vanish, with its gradient, where the advantage is zero."""
 
 
 def load_objective(spec: AlgorithmSpec) -> Objective:
@@ -41,6 +43,7 @@ def load_objective(spec: AlgorithmSpec) -> Objective:
     return Objective(
         _choose("advantage", spec.advantage, our_advantages, _checked_advantage),
         _choose("loss", spec.loss, our_losses, _checked_loss),
+        needs_advantage=spec.loss.function in ("clipped", "sequence_clipped", "gspo", "cispo"),
     )
 
 

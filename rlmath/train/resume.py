@@ -10,12 +10,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import gather_object
 from pydantic import BaseModel
 
 from rlmath.config import Recipe
 from rlmath.errors import UserError
 from rlmath.evaluation.tasks import Task
 from rlmath.model.manifest import Manifest
+from rlmath.model.sharding import is_first
 from rlmath.model.source import ModelSource
 from rlmath.recipe import load_recipe
 from rlmath.train.atomic import atomic_folder
@@ -84,7 +86,8 @@ def _checksum(file: Path) -> int:
 def _last_whole_step(folder: RunFolder) -> int:
     steps = folder.checkpoint_steps()
     for step in reversed(steps):
-        if _is_whole(folder.checkpoint(step)):
+        # One process reads it for all, since it can be hundreds of gigabytes.
+        if any(gather_object([is_first() and _is_whole(folder.checkpoint(step))])):
             return step
         logger.warning(f"{folder.checkpoint(step)} is damaged.")
     if steps:

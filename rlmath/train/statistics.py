@@ -80,7 +80,7 @@ class UpdateStatistics:
 
     def latest_drift(self) -> float:
         """KL a token from the step's first policy to the one that the latest mini-batch met."""
-        return _combine(self._minibatches[-1:])["kl/old"]
+        return _combine(self._minibatches[-1:]).get("kl/old", 0.0)
 
     def averages(self) -> Metrics:
         ptx = gather_object([loss.item() for loss in self._ptx])
@@ -90,6 +90,8 @@ class UpdateStatistics:
 def _combine(minibatches: list[list[dict[str, Tensor]]]) -> Metrics:
     mine = [{name: value.item() for name, value in row.items()} for rows in minibatches for row in rows]
     rows = gather_object(mine)
+    if not rows:
+        return {}
     sums = {name: sum(row[name] for row in rows) for name in rows[0]}
     tokens = sums.pop("tokens")
     return {name: total / tokens for name, total in sums.items()} | {

@@ -2,17 +2,22 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator
+from accelerate.utils import gather_object
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from rlmath.config import OptimizerSpec
 from rlmath.errors import UserError
+from rlmath.model.batch import Batch
+from rlmath.model.sharding import fill, gather_on_first, is_first, is_sharded, whole
 from rlmath.model.source import reading
 
 logger = logging.getLogger(__name__)
@@ -20,6 +25,31 @@ logger = logging.getLogger(__name__)
 MAX_SKIPPED_IN_A_ROW = 5
 Job = Callable[[nn.Module], Tensor]
 """Runs the module on one micro-batch, and returns its share of a loss that spans all processes."""
+
+
+@dataclass(frozen=True)
+class _Filler:
+    prompt: list[int] = field(default_factory=lambda: [0, 0])
+    tokens: list[int] = field(default_factory=lambda: [0, 0])
+    experts: None = None
+
+
+def fillers(module: nn.Module, passes: int, at_least: int = 0) -> list[Batch]:
+    """Batches to run beside `passes` real ones. A sharded pass takes all processes, so each needs as many."""
+    needed = max(at_least, *gather_object([passes])) if is_sharded(module) else at_least
+    return [Batch.pack([_Filler()], next(module.parameters()).device) for _ in range(needed - passes)]
+
+
+def _no_loss(batch: Batch, model: nn.Module) -> Tensor:
+    output = model(batch)
+    return 0 * (output if isinstance(output, Tensor) else output.logprobs).sum()
+
+
+def save_tensors(tensors: Mapping[str, Tensor], file: Path) -> None:
+    """Every process calls it, and the first writes."""
+    gathered = gather_on_first(tensors)
+    if is_first():
+        save_file(gathered, file)
 
 
 def schedule(spec: OptimizerSpec, step: int, steps: int) -> float:
@@ -34,37 +64,49 @@ class Trainee:
         self.spec, self.accelerator = spec, accelerator
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         optimizer = torch.optim.AdamW(self.parameters.values(), weight_decay=spec.weight_decay, fused=True)
-        self.model, self.optimizer = accelerator.prepare(module, optimizer)
+        self.model, self.optimizer = module if is_sharded(module) else accelerator.prepare(module), optimizer
         self._skipped = 0
+        self._losses: list[Tensor] = []
 
     def accumulate(self, jobs: Sequence[Job]) -> None:
+        """A process with no jobs still takes part, with a gradient of zero."""
+        jobs = [*jobs, *(partial(_no_loss, batch) for batch in fillers(self.model, len(jobs), at_least=1))]
         for job in jobs:
-            # Processes differ in how many micro-batches they have, so they meet only on the last.
-            with nullcontext() if job is jobs[-1] else self.accelerator.no_sync(self.model):
-                # DDP averages over processes what should be summed.
-                self.accelerator.backward(job(self.model) * self.accelerator.num_processes)
+            # Under DDP, processes meet only on their last job. FSDP would hold whole gradients until then.
+            meets = job is jobs[-1] or is_sharded(self.model)
+            with nullcontext() if meets else self.accelerator.no_sync(self.model):
+                loss = job(self.model)
+                # Both average over processes what should be summed.
+                self.accelerator.backward(loss * self.accelerator.num_processes)
+            self._losses.append(loss.detach())
+
+    def discard(self) -> None:
+        """Forgets what has been accumulated."""
+        self.optimizer.zero_grad()
+        self._losses.clear()
 
     def step(self, learning_rate: float) -> float:
         """Returns the gradient's norm before clipping, which is the same on every process."""
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
-        norm = self.accelerator.clip_grad_norm_(self.parameters.values(), self.spec.max_grad_norm).item()
-        self._skipped = 0 if math.isfinite(norm) else self._skipped + 1
+        norm = whole(nn.utils.clip_grad_norm_(self.parameters.values(), self.spec.max_grad_norm)).item()
+        loss = self.accelerator.reduce(torch.stack(self._losses).sum().float(), "sum").item()
+        self._skipped = 0 if math.isfinite(norm) and math.isfinite(loss) else self._skipped + 1
         if self._skipped == MAX_SKIPPED_IN_A_ROW:
             raise UserError(
-                f"The gradient was not finite in {self._skipped} updates in a row. "
+                f"The loss or its gradient was not finite in {self._skipped} updates in a row. "
                 "Check the scale of the rewards, any custom loss, and the learning rate."
             )
         if self._skipped:
-            logger.warning("Skipped an update whose gradient was not finite.")
+            logger.warning("Skipped an update whose loss or gradient was not finite.")
         else:
             self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.discard()
         return norm
 
     def save_optimizer(self, file: Path) -> None:
         states = {name: self.optimizer.state.get(p, {}) for name, p in self.parameters.items()}
-        save_file({f"{name}/{key}": v for name, state in states.items() for key, v in state.items()}, file)
+        save_tensors({f"{name}/{key}": v for name, state in states.items() for key, v in state.items()}, file)
 
     def restore_optimizer(self, file: Path) -> None:
         numbers = {name: number for number, name in enumerate(self.parameters)}
@@ -72,5 +114,6 @@ class Trainee:
         with reading("optimizer", str(file.parent)):
             for label, value in load_file(file).items():
                 name, key = label.split("/")
-                saved["state"].setdefault(numbers[name], {})[key] = value.clone()
+                like = value if key == "step" else self.parameters[name].detach()
+                saved["state"].setdefault(numbers[name], {})[key] = fill(torch.empty_like(like), value)
         self.optimizer.load_state_dict(saved)

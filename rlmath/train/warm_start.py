@@ -11,10 +11,12 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from accelerate import PartialState
 from accelerate.state import AcceleratorState
+from accelerate.utils import reduce
 from datasets import Dataset
-from torch import Tensor
-from transformers import PrinterCallback
+from torch import Tensor, nn
+from transformers import PrinterCallback, get_cosine_schedule_with_warmup
 from trl import SFTConfig, SFTTrainer
 
 from rlmath.config import WarmStartSpec
@@ -25,6 +27,7 @@ from rlmath.model.batch import Batch
 from rlmath.model.chat import encode_texts, end_of_turn_id
 from rlmath.model.policy import Policy
 from rlmath.model.source import ModelSource
+from rlmath.train.experience import task_indices
 from rlmath.verify.extract import last_boxed
 
 logger = logging.getLogger(__name__)
@@ -71,36 +74,81 @@ def _reply(problem: Problem) -> str:
     return solution if last_boxed(solution) else f"{solution}\nThe final answer is ${box}$."
 
 
-class _Trainer(SFTTrainer):
-    def __init__(self, spec: WarmStartSpec, report: Report, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.remove_callback(PrinterCallback)
-        self.spec, self.report = spec, report
+class _Supervisor:
+    """The loss of a batch, and whether the warm start has gone far enough."""
+
+    def __init__(self, spec: WarmStartSpec, report: Report) -> None:
+        self.spec, self.report, self.steps, self.is_done = spec, report, 0, False
         self.probabilities: deque[float] = deque(maxlen=PROBABILITY_WINDOW)
 
-    def compute_loss(self, model: torch.nn.Module, inputs: dict[str, Any], **_: Any) -> Tensor:
-        demonstrations = inputs["demonstrations"]
-        logprobs = model(Batch.pack(demonstrations, self.args.device)).logprobs
-        loss = -logprobs.mean()
+    def loss(self, model: nn.Module, demonstrations: list[Demonstration]) -> Tensor:
+        logprobs = model(Batch.pack(demonstrations, PartialState().device)).logprobs
+        # Gradients are averaged over processes, so this is the mean over the tokens of all.
+        tokens = reduce(logprobs.new_tensor(len(logprobs)), "mean")
+        loss = -logprobs.mean() * (len(logprobs) / tokens)
 
         by_demonstration = logprobs.detach().cpu().split([len(each.tokens) for each in demonstrations])
         probability = torch.stack([each.sum() for each in by_demonstration]).exp().mean().to(loss.device)
-        self.probabilities.append(self.accelerator.reduce(probability, "mean").item())
+        self.probabilities.append(reduce(probability, "mean").item())
         recent, target = fmean(self.probabilities), self.spec.stop_at_probability
         if math.isnan(recent):
             raise UserError(
                 "The warm start diverged: its loss is not a number. Lower warm_start.learning_rate."
             )
-        self.report(self.state.global_step + 1, loss.item(), recent)
-        if target is not None and recent >= target:
-            self.control.should_training_stop = True
+        self.steps += 1
+        self.report(self.steps, loss.item(), recent)
+        self.is_done = target is not None and recent >= target
+        return loss
+
+
+class _Trainer(SFTTrainer):
+    def __init__(self, supervisor: _Supervisor, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.remove_callback(PrinterCallback)
+        self.supervisor = supervisor
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], **_: Any) -> Tensor:
+        loss = self.supervisor.loss(model, inputs["demonstrations"])
+        self.control.should_training_stop |= self.supervisor.is_done
         return loss
 
 
 def warm_start(
     policy: Policy, demonstrations: list[Demonstration], spec: WarmStartSpec, seed: int, report: Report
 ) -> None:
-    """Afterwards `policy` is fit only to be saved: the trainer leaves its forward pass patched."""
+    """Afterwards `policy` is fit only to be saved: TRL's trainer leaves its forward pass patched."""
+    run = _run_sharded if policy.sharding else _run_trainer
+    run(policy, demonstrations, _Supervisor(spec, report), seed)
+
+
+def _warmup_steps(spec: WarmStartSpec) -> int:
+    return min(20, spec.steps // 10)
+
+
+def _run_sharded(
+    policy: Policy, demonstrations: list[Demonstration], supervisor: _Supervisor, seed: int
+) -> None:
+    """The trainer's optimizer, schedule and clipping. It cannot take a model that is already sharded."""
+    spec, state = supervisor.spec, PartialState()
+    parameters = [p for p in policy.network.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, spec.learning_rate, weight_decay=0, fused=True)
+    schedule = get_cosine_schedule_with_warmup(optimizer, _warmup_steps(spec), spec.steps)
+    for step in range(1, spec.steps + 1):
+        indices = task_indices(len(demonstrations), spec.batch_size * state.num_processes, step, seed)
+        mine = [demonstrations[index] for index in indices[state.process_index :: state.num_processes]]
+        supervisor.loss(policy.network, mine).backward()
+        nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        if supervisor.is_done:
+            break
+
+
+def _run_trainer(
+    policy: Policy, demonstrations: list[Demonstration], supervisor: _Supervisor, seed: int
+) -> None:
+    spec = supervisor.spec
     model = policy.stock
     configs = copy.deepcopy((model.config, model.generation_config))
     # The stock pass leaks between packed sequences, and the trainer's DDP wrapper must see the call.
@@ -112,7 +160,7 @@ def warm_start(
             per_device_train_batch_size=spec.batch_size,
             learning_rate=spec.learning_rate,
             lr_scheduler_type="cosine",
-            warmup_steps=min(20, spec.steps // 10),
+            warmup_steps=_warmup_steps(spec),
             seed=seed,
             use_cpu=policy.network.device.type == "cpu",
             bf16=False,  # the network has its own autocast
@@ -129,8 +177,7 @@ def warm_start(
         # One process uses one GPU, however many it can see.
         arguments._n_gpu = min(arguments.n_gpu, 1)
         _Trainer(
-            spec,
-            report,
+            supervisor,
             model=model,
             args=arguments,
             processing_class=policy.source.tokenizer,

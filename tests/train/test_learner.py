@@ -25,7 +25,8 @@ def make_learner(policy, recipe, overrides=(), ptx_data=()):
 
 def make_examples(policy, rewards=(1, -1, 1, -1)):
     (group,) = make_sampler(policy).sample([Request([1, 2, 3], 4, (0,))], SamplingParams(6))
-    return [Example(r, x, np.full(len(r.tokens), x, np.float32)) for r, x in zip(group, rewards, strict=True)]
+    pairs = enumerate(zip(group, rewards, strict=True))
+    return [Example(r, x, np.full(len(r.tokens), x, np.float32), place) for place, (r, x) in pairs]
 
 
 def one_update(

@@ -31,7 +31,10 @@ from rlmath.train import train
         (["model.config.num_experts=1000000000"], "The model is too large"),
         (["model.lora.targets=[gate_up_proj]"], "routed experts and the output head stay frozen"),
         (["model.lora.targets=[lm_head]"], "'lm_head' cannot take an adapter"),
-        (["data.max_prompt_tokens=5"], "The longest has 8 tokens (arithmetic, row 1). Raise the limit"),
+        (
+            ["data.train=arithmetic", "data.max_prompt_tokens=5"],
+            "The longest has 8 tokens (arithmetic, row 1). Raise the limit",
+        ),
         (["model.config.model_max_length=12"], "exceed the model's length limit of 12"),
         (["algorithm.loss=cliped"], "Did you mean 'clipped'?"),
         (["algorithm.advantage=gone.py:mine"], "There is no advantage file gone.py"),

@@ -1,13 +1,8 @@
 import json
-import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from rlmath.errors import UserError
 from rlmath.recipe import load_recipe
@@ -15,28 +10,14 @@ from rlmath.train import train
 from rlmath.train.experience import task_indices
 from rlmath.train.folder import RunFolder
 from rlmath.train.learner import Learner
-from tests.helpers import TINY_KIMI, TINY_LLAMA, make_policy
-
-WARM_START = "warm_start={data: arithmetic, steps: 3, batch_size: 4}"
-PPO = ["algorithm.name=ppo", "algorithm.critic.warmup_steps=1"]
-KIMI = ["algorithm.name=kimi", "algorithm.entropy_floor=1", "algorithm.ptx_batch=3", "data.ptx=arithmetic"]
-LLAMA = f"model.config={json.dumps(TINY_LLAMA)}"
+from tests.helpers import TINY_KIMI, make_policy
+from tests.train.runs import KIMI, LLAMA, PPO, WARM_START, metrics, weights, write_recipe
 
 
-def metrics(folder, timings=True):
-    rows = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
-    return [
-        {k: v for k, v in row.items() if timings or not k.startswith(("time/", "tokens_per"))} for row in rows
-    ]
-
-
-def weights(folder):
-    (file,) = (Path(folder) / "model").glob("*model.safetensors")
-    return load_file(file)
-
-
-def test_a_run_folder_holds_what_the_manual_says(recipe, capsys):
+def test_a_run_folder_holds_what_the_manual_says(tmp_path, capsys):
+    recipe = write_recipe(tmp_path)
     folder = train(recipe, ["checkpoint.every=1"])
+    assert (folder / "report.html").is_file()
     rows = metrics(folder)
 
     assert [row["step"] for row in rows] == [0, 1, 2, 3, 4]
@@ -97,23 +78,6 @@ def test_the_micro_batch_size_and_evals_do_not_change_training(recipe, average):
     assert one[1]["clip_fraction"] > 0
     for key in ("reward/mean", "grad_norm", "loss", "entropy", "kl/reference", "clip_fraction"):
         assert many[2][key] == pytest.approx(one[2][key], rel=1e-3, abs=1e-6)
-
-
-def test_two_processes_train_as_one_does(recipe):
-    # One mini-batch, since each process shuffles its own rollouts.
-    shared = [*PPO, "algorithm.minibatches=1", "algorithm.ptx_coef=0.1", "data.ptx=arithmetic", "steps=2"]
-    alone = metrics(train(recipe, [*shared, "out=alone"]), timings=False)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {port}".split()
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    for overrides in ([*shared, "learner.micro_batch_tokens=30"], ["steps=1", WARM_START, "out=warm"]):
-        command = [sys.executable, *launch, "-m", "rlmath", "train", recipe, *overrides]
-        subprocess.run(command, env=environment, check=True, timeout=300)
-    for together, expected in zip(metrics("run", timings=False), alone, strict=True):
-        assert together == pytest.approx(expected, rel=1e-3, abs=1e-5)
-    assert metrics(train(recipe, ["steps=2", WARM_START, "out=warm"]))[2]["grad_norm"] > 0
 
 
 def test_the_warm_start_leaves_the_end_tokens_alone(recipe):

@@ -1,0 +1,83 @@
+"""Real SIGKILLs. Set RLMATH_KILLS for more of them in each case."""
+
+import multiprocessing
+import os
+import random
+import signal
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.train.runs import LORA, PPO, TWO_LAYERS, metrics
+from tests.train.victim import train_until_killed
+
+KILLS = int(os.environ.get("RLMATH_KILLS", "4"))
+# Some steps have no checkpoint, and each save prunes an older one.
+SETTINGS = [*TWO_LAYERS, "steps=5", "checkpoint.keep=1", "eval.limit=1"]
+
+
+@pytest.fixture(scope="module")
+def forks():
+    """Imports take most of a start, so they are made once."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["rlmath.train.launch", "transformers.models.kimi_linear.modeling_kimi_linear"]
+    )
+    return context
+
+
+def attempt(forks, recipe, overrides, seconds=600, place="", countdown=0):
+    """Whether the run finished before it was killed."""
+    process = forks.Process(target=train_until_killed, args=(recipe, overrides, place, countdown))
+    process.start()
+    process.join(seconds)
+    process.kill()
+    process.join()
+    assert process.exitcode in (0, -signal.SIGKILL)
+    return process.exitcode == 0
+
+
+def outcome(folder):
+    files = [*folder.glob("model/*.safetensors"), *folder.glob("checkpoints/step-5/*.safetensors")]
+    tensors = {
+        (str(file.relative_to(folder)), name): tensor.numpy().tobytes()
+        for file in files
+        for name, tensor in load_file(file).items()
+    }
+    assert tensors
+    samples = {str(file.relative_to(folder)): file.read_bytes() for file in folder.glob("*/step-*/*.jsonl")}
+    return tensors, samples, metrics(folder, timings=False), sorted(os.listdir(folder / "checkpoints"))  # noqa: PTH208
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [[], [LORA], [*PPO, "algorithm.epochs=1"], [*PPO, "algorithm.epochs=1", LORA]],
+    ids=["grpo", "grpo-lora", "ppo", "ppo-lora"],
+)
+def test_a_run_killed_at_random_moments_ends_as_one_left_alone(recipe, overrides, forks):
+    settings, chance = [*SETTINGS, *overrides], random.Random(str(overrides))
+    assert attempt(forks, recipe, [*settings, "out=alone"])
+    expected = outcome(Path("alone"))
+    assert [row["step"] for row in expected[2]] == [0, 1, 2, 3, 4, 5]
+
+    kills, runs, span = (
+        0,
+        0,
+        sum(v for row in metrics("alone") for k, v in row.items() if k.startswith("time/")),
+    )
+    while kills < KILLS:
+        folder, runs = Path(f"run-{runs}"), runs + 1
+        run = [*settings, f"out={folder}"]
+        # Each run first dies inside its second save. After that, by the clock and at file operations in turn.
+        assert not attempt(forks, recipe, run, place="checkpoints/.step-4", countdown=chance.randint(3, 8))
+        assert (folder / "checkpoints/.step-4.partial").exists()
+        kills += 1
+        while kills < KILLS:
+            by_clock = {"seconds": chance.uniform(0, 1.5 * span)}
+            at_a_file = {"place": str(folder), "countdown": chance.randint(1, 150)}
+            if attempt(forks, recipe, run, **(by_clock if kills % 2 else at_a_file)):
+                break
+            kills += 1
+        assert attempt(forks, recipe, run)
+        assert outcome(folder) == expected

@@ -1,0 +1,204 @@
+"""Two gloo ranks under `accelerate launch`, with one process as their oracle."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from accelerate.commands.launch import _validate_launch_command, launch_command_parser
+from safetensors.torch import load_file
+
+from rlmath.errors import UserError
+from rlmath.train import train
+from tests.helpers import WIDE_KIMI, relative_error
+from tests.train.ranks import observed_train
+from tests.train.runs import LLAMA, LORA, PPO, ROOT, TWO_LAYERS, WARM_START, metrics, weights
+
+CONFIGS = ROOT / "recipes/accelerate"
+# One process has two prompts and the other one, so they differ in their numbers of micro-batches.
+UNEVEN = ["learner.micro_batch_tokens=45", "data.train=sums.csv", "eval.benchmarks=one.csv", *TWO_LAYERS]
+PTX = ["algorithm.ptx_coef=0.1", "algorithm.ptx_batch=1", "data.ptx=sums.csv"]
+# The second process has no prompt, no eval problem and no demonstration.
+EMPTY = [*PPO, *PTX, "rollout.prompts=1", "algorithm.minibatches=3", "algorithm.epochs=1"]
+# Rewards differ on one problem only, so ranks retry at different times, and whole shares stay filtered.
+FILTERED = [
+    "algorithm.name=dapo",
+    "algorithm.resample_rounds=1",
+    "rewards=picky.py:picky",
+    "rollout.prompts=2",
+]
+CASES = {
+    "grpo": (True, ["learner.activation_checkpointing=true", "data.preselect={samples: 2, above: -1}"]),
+    "grpo-lora-filtered": (True, [LORA, *FILTERED, "algorithm.kl_coef=0"]),
+    "ppo-llama": (True, [*PPO, LLAMA, "algorithm.epochs=1"]),
+    "ppo-empty": (True, [*EMPTY, "algorithm.target_kl=10"]),
+    "ppo-lora": (True, [*PPO, LORA, "algorithm.epochs=1"]),
+    "ddp-ppo": (False, [*PPO, *PTX, "algorithm.epochs=1"]),
+    "ddp-lora-empty": (False, [*EMPTY, LORA]),
+}
+
+
+@pytest.fixture(autouse=True)
+def files(in_a_fresh_folder):
+    Path("sums.csv").write_text("problem,answer\n1+1=,2\n10+23=,33\n4+4=,8\n100+201=,301\n")
+    Path("one.csv").write_text("problem,answer\n2+5=,7\n")
+    Path("picky.py").write_text(
+        "def picky(completion_ids, answer):\n"
+        "    return [ids[0] / 256 * (gold == '33') for ids, gold in zip(completion_ids, answer)]\n"
+    )
+
+
+def launch(config, *arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = ["--config_file", CONFIGS / config, "--main_process_port", str(port)]
+    command = [sys.executable, "-m", "accelerate.commands.launch", *options, *arguments]
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    with subprocess.Popen(
+        command, env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": paths}
+    ) as launcher:
+        try:
+            assert launcher.wait(timeout=600) == 0
+        finally:
+            # After a deadlock, the launcher stops its workers.
+            launcher.send_signal(signal.SIGTERM)
+
+
+def seen(folder, rank):
+    return json.loads(Path(folder, f"rank-{rank}.json").read_text())
+
+
+def assert_same_metrics(folder, expected):
+    for row, wanted in zip(metrics(folder, timings=False), metrics(expected, timings=False), strict=True):
+        assert row == pytest.approx(wanted, rel=1e-3, abs=1e-5), folder
+
+
+def test_two_ranks_train_evaluate_and_resume_as_one_process_does(recipe):
+    """One test, so that the ranks start once however tests are spread over workers."""
+    plan = []
+    for name, (shards, overrides) in CASES.items():
+        plan.append(
+            (shards, str(recipe), [*UNEVEN, *overrides, f"out={name}", "steps=2", "checkpoint.every=1"])
+        )
+    resumed = ("grpo", "ppo-lora", "ddp-ppo")
+    for name in resumed:
+        shards, overrides = CASES[name]
+        plan += [
+            (shards, str(recipe), [*UNEVEN, *overrides, f"out={name}-halves", f"steps={n}"]) for n in (1, 2)
+        ]
+    warm = [*UNEVEN, "warm_start={data: sums.csv, steps: 3, batch_size: 2, learning_rate: 1.0e-3}", "steps=1"]
+    plan += [(shards, str(recipe), [*warm, f"out=warm-{shards}"]) for shards in (True, False)]
+    Path("plan.json").write_text(json.dumps(plan))
+    launch("fsdp2.yaml", "--num_processes", "2", "-m", "tests.train.ranks", "plan.json")
+
+    for name, (shards, overrides) in CASES.items():
+        alone = observed_train(recipe, [*UNEVEN, *overrides, f"out={name}-alone", "steps=2"])
+        assert_same_metrics(name, alone)
+        assert "eval/one/accuracy" in metrics(name)[2]
+        assert any(row["grad_norm"] > 0 for row in metrics(name)[1:])
+        check_gradients(name, alone)
+        check_shares(name, alone, shards)
+        if name in (*resumed, "ppo-empty"):
+            check_resumes_on_one(recipe, name, alone, [*UNEVEN, *overrides])
+
+    for name in resumed:
+        assert metrics(f"{name}-halves", timings=False)[2] == metrics(name, timings=False)[2]
+        torch.testing.assert_close(weights(f"{name}-halves"), weights(name), rtol=0, atol=0)
+
+    first, second = (seen("grpo", rank)["passes"] for rank in (0, 1))
+    assert first[0] > second[0] > 0
+    assert 0 in seen("grpo-lora-filtered", 0)["passes"] + seen("grpo-lora-filtered", 1)["passes"]
+    assert not any(seen("ppo-empty", 1)["passes"] + seen("ddp-lora-empty", 1)["passes"])
+
+    # Each step of this warm start sees all the data, so TRL's trainer under DDP is its oracle.
+    sharded, trainer = (weights(f"warm-{shards}", "warm_start") for shards in (True, False))
+    assert relative_error(flat(sharded), flat(trainer)) < 1e-4
+
+
+def flat(tensors):
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+
+
+def check_gradients(name, alone):
+    expected = load_file(alone / "gradients-0")
+    for rank in (0, 1):
+        torch.testing.assert_close(load_file(f"{name}/gradients-{rank}"), expected, rtol=1e-4, atol=1e-5)
+
+
+def check_shares(name, alone, shards):
+    for part, total in seen(alone, 0)["elements"].items():
+        first, second = (seen(name, rank)["elements"][part] for rank in (0, 1))
+        if shards:
+            assert first + second == total and first <= 0.55 * total, (name, part)
+        else:
+            assert first == second == total
+
+
+def check_resumes_on_one(recipe, name, alone, overrides):
+    shutil.copytree(name, f"{name}-on-one", ignore=shutil.ignore_patterns("step-2", "model"))
+    assert_same_metrics(train(recipe, [*overrides, f"out={name}-on-one", "steps=2"]), alone)
+    for file in Path(name, "checkpoints/step-2").glob("*optimizer.safetensors"):
+        state = load_file(f"{name}-on-one/checkpoints/step-2/{file.name}")
+        torch.testing.assert_close(state, load_file(file), rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.gpu
+def test_fsdp2_trains_and_resumes_on_a_gpu(recipe, monkeypatch, capfd):
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
+    overrides = [f"model.config={json.dumps(WIDE_KIMI)}", "model.dtype=bfloat16", WARM_START, *PPO]
+    overrides += ["optimizer.learning_rate=1e-4", "learner.activation_checkpointing=true"]
+    for steps in (2, 3):
+        launch(
+            "fsdp2.yaml",
+            "--num_processes",
+            "1",
+            "-m",
+            "rlmath",
+            "train",
+            recipe,
+            *overrides,
+            f"steps={steps}",
+        )
+    output = "".join(capfd.readouterr())
+    assert "on cuda:0" in output and "with FSDP2" in output and "Resuming from step 2" in output
+    rows = metrics("run")
+    assert [row["step"] for row in rows] == [0, 1, 2, 3]
+    assert all(row["critic/grad_norm"] > 0 and row["logprob_gap/mean"] < 0.05 for row in rows[1:])
+    assert all(row["grad_norm"] > 0 and row["kl/reference"] > 0 for row in rows[2:])
+    assert not torch.equal(flat(weights("run")), flat(weights("run", "checkpoints/step-2")))
+
+
+@pytest.mark.parametrize(
+    ("config", "processes", "fsdp"),
+    [("single-gpu", 1, False), ("ddp", 8, False), ("fsdp2", 8, True), ("multi-node", 32, True)],
+)
+def test_accelerate_reads_the_shipped_configs(config, processes, fsdp):
+    arguments = launch_command_parser().parse_args(["--config_file", f"{CONFIGS / config}.yaml", "script"])
+    arguments, *_ = _validate_launch_command(arguments)
+    assert (arguments.num_processes, arguments.use_fsdp, arguments.multi_gpu) == (
+        processes,
+        fsdp,
+        config == "ddp",
+    )
+
+
+@pytest.mark.parametrize(
+    ("environment", "message"),
+    [
+        ({"ACCELERATE_USE_DEEPSPEED": "true"}, "DeepSpeed is not supported"),
+        ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "1"}, "Set fsdp_version: 2"),
+        ({"ACCELERATE_USE_FSDP": "true", "FSDP_OFFLOAD_PARAMS": "true"}, "Offloading is not supported"),
+    ],
+)
+def test_launch_settings_that_would_be_ignored_are_refused(recipe, environment, message, monkeypatch):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(UserError, match=message):
+        train(recipe)
