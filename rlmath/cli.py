@@ -1,12 +1,13 @@
 """The commands. Each imports what it needs when it runs, since torch takes seconds to load."""
 
 import logging
+import math
 import os
 import re
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -18,6 +19,10 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+
+Config = Annotated[str | None, typer.Option(help="Of a hub set that has several.")]
+Split = Annotated[str | None, typer.Option(help="Of a hub set that has several.")]
+Column = Annotated[str | None, typer.Option(help="Where it cannot be guessed. A dot leads into a field.")]
 
 
 @app.command()
@@ -39,31 +44,99 @@ def train(
 
 @app.command("eval")
 def evaluate(
-    model: Annotated[str, typer.Argument(help="A hub id, a model folder or a checkpoint.")],
-    benchmarks: Annotated[list[str], typer.Argument(help="Known names such as math500, hub ids or files.")],
-    samples: Annotated[int, typer.Option(min=1, help="Samples a problem.")] = 1,
+    model: Annotated[str, typer.Argument(help="A hub id, model folder or checkpoint. With --watch, a run.")],
+    benchmarks: Annotated[
+        list[str] | None, typer.Argument(help="Known names such as math500, hub ids or files.")
+    ] = None,
+    samples: Annotated[int | None, typer.Option(min=1, help="Samples a problem. By default 1.")] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Only the first N problems of each.")] = None,
     max_new_tokens: Annotated[
         int | None, typer.Option(min=1, help="By default 4096, if the model has room.")
     ] = None,
-    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 1.0,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
+    temperature: Annotated[float | None, typer.Option(min=0, help="0 is greedy. By default 1.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="By default 0.")] = None,
     out: Annotated[Path | None, typer.Option(help="By default a new runs/eval-N.")] = None,
+    watch: Annotated[
+        bool,
+        typer.Option("--watch", help="Score a run's checkpoints as they appear. Defaults are the run's."),
+    ] = False,
+    config: Config = None,
+    split: Split = None,
+    problem_column: Column = None,
+    answer_column: Column = None,
 ) -> None:
     """Score a model on benchmarks."""
+    layout = _given(config=config, split=split, problem_column=problem_column, answer_column=answer_column)
+    if not benchmarks and (layout or not watch):
+        raise UserError(f"Name a benchmark, as in `rlmath eval {model} math500`.")
+    if watch and out:
+        raise UserError("--watch writes into the run's evals/. Leave out --out.")
+    if temperature is not None and not math.isfinite(temperature):
+        raise UserError(f"--temperature must be a finite number, not {temperature}.")
     _quiet_libraries()
     from rlmath.config import BenchmarkSpec, EvalSpec
-    from rlmath.evaluation.command import evaluate_model
 
-    spec = EvalSpec(
-        benchmarks=[BenchmarkSpec(source=source) for source in benchmarks],
+    settings = _given(
+        benchmarks=[BenchmarkSpec(source=source, **layout) for source in benchmarks] if benchmarks else None,
         samples=samples,
         limit=limit,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
     )
-    if summary := evaluate_model(model, spec, seed, out):
-        print(summary)
+    if watch:
+        from rlmath.watch import watch_run
+
+        for line in watch_run(Path(model), settings, seed):
+            print(line, flush=True)
+    else:
+        from rlmath.evaluation.command import evaluate_model
+
+        if summary := evaluate_model(model, EvalSpec(**settings), seed or 0, out):
+            print(summary)
+
+
+@app.command()
+def data(
+    source: Annotated[str, typer.Argument(help="A known name such as dapo_math, a hub id or a file.")],
+    against: Annotated[
+        list[str] | None, typer.Option(help="A benchmark whose problems to remove. May be repeated.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A .jsonl file for the rows that are kept.")] = None,
+    config: Config = None,
+    split: Split = None,
+    problem_column: Column = None,
+    answer_column: Column = None,
+) -> None:
+    """Inspect, clean and decontaminate a set of problems."""
+    _quiet_hub()
+    from rlmath.data.command import inspect_source
+    from rlmath.data.spec import SourceSpec
+
+    spec = SourceSpec(
+        source=source, config=config, split=split, problem_column=problem_column, answer_column=answer_column
+    )
+    print(inspect_source(spec, against or [], out))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="Run folders. The others are compared with the first.")],
+    out: Annotated[
+        Path | None, typer.Option(help="By default a lone run's own report.html, or else ./report.html.")
+    ] = None,
+) -> None:
+    """Write a page of curves and samples for one run, or compare several."""
+    from rlmath.evaluation.report import write_report
+
+    print(write_report(runs, out or (runs[0] if len(runs) == 1 else Path()) / "report.html"))
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Copy the shipped recipes and rewards into a folder, to edit and train from."""
+    from rlmath.starter import write_starter
+
+    print(write_starter(folder))
 
 
 @app.command()
@@ -89,6 +162,18 @@ def grade(
     print(grade_file(file, lenient))
 
 
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _quiet_hub() -> None:
+    """An unreachable hub ends in one message of ours, after a dozen of these."""
+    retries = re.compile("thrown while requesting|^Retrying in")
+    logging.getLogger("huggingface_hub.utils._http").addFilter(
+        lambda line: not retries.search(line.getMessage())
+    )
+
+
 def _quiet_libraries() -> None:
     """Silences remarks that do not apply to rlmath, and bars that would break up the progress display."""
     warnings.filterwarnings("ignore", message="Triton is not supported on current platform")
@@ -96,11 +181,7 @@ def _quiet_libraries() -> None:
     import huggingface_hub.utils
     import transformers.utils.logging
 
-    # An unreachable hub ends in one message of ours, after a dozen of these.
-    retries = re.compile("thrown while requesting|^Retrying in")
-    logging.getLogger("huggingface_hub.utils._http").addFilter(
-        lambda line: not retries.search(line.getMessage())
-    )
+    _quiet_hub()
     transformers.utils.logging.disable_progress_bar()
     if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
         huggingface_hub.utils.enable_progress_bars()

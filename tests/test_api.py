@@ -13,6 +13,11 @@ MANUAL = (Path(__file__).parents[1] / "docs/api.md").read_text()
 PYTHON = {
     "rlmath.train.train": "recipe, overrides",
     "rlmath.errors.UserError": "",
+    "rlmath.engine.Engine": "model",
+    "rlmath.engine.Engine.generate": "prompts, max_new_tokens, samples, temperature, top_k, top_p, seed",
+    "rlmath.engine.Engine.tokenizer": "",
+    "rlmath.engine.Completion": "text, token_ids, logprobs, truncated",
+    "rlmath.trl.rollout_func": "prompts, trainer",
     "rlmath.algorithms.advantages.AdvantageInputs": "rewards, lengths",
     "rlmath.algorithms.losses.LossInputs": (
         "logprobs, old_logprobs, rollout_logprobs, reference_logprobs, advantages, lengths"
@@ -27,9 +32,22 @@ PYTHON = {
     "rlmath.rewards.length.overlong_penalty": "max_tokens, buffer_tokens",
     "rlmath.rewards.repetition.repetition_penalty": "ngram_size",
 }
+LAYOUT = ["--config", "--split", "--problem-column", "--answer-column"]
 FLAGS = {
     "train": [],
-    "eval": ["--samples", "--limit", "--max-new-tokens", "--temperature", "--seed", "--out"],
+    "eval": [
+        "--samples",
+        "--limit",
+        "--max-new-tokens",
+        "--temperature",
+        "--seed",
+        "--out",
+        "--watch",
+        *LAYOUT,
+    ],
+    "data": ["--against", "--out", *LAYOUT],
+    "report": ["--out"],
+    "init": [],
     "export": [],
     "grade": ["--lenient"],
 }
@@ -38,9 +56,9 @@ FLAGS = {
 def test_the_python_names_and_their_arguments():
     assert dict(re.findall(r"^\| `(rlmath\.[\w.]+)\(?([\w, ]*)\)?`", MANUAL, re.MULTILINE)) == PYTHON
     for name, arguments in PYTHON.items():
-        public = pkgutil.resolve_name(":".join(name.rsplit(".", 1)))
+        public = pkgutil.resolve_name(name)
         if arguments:
-            assert ", ".join(inspect.signature(public).parameters) == arguments
+            assert ", ".join(inspect.signature(public).parameters).removeprefix("self, ") == arguments
 
 
 def test_the_commands_and_their_flags():

@@ -100,7 +100,7 @@ def _choose_split(hub_set: HubSet, splits: Collection[str], preferred: str) -> s
 def _local_paths(repository: str, urls: list[str]) -> dict[str, Path]:
     if not urls[0].startswith("hf://"):
         return {url: Path(url) for url in urls}
-    names = {url: HfFileSystem().resolve_path(url).path_in_repo for url in urls}
+    names = {url: HfFileSystem().resolve_path(url).path for url in urls}
     patterns = [_CARD, *map(glob.escape, names.values())]
     folder = snapshot_download(repository, repo_type="dataset", allow_patterns=patterns)
     return {url: Path(folder, name) for url, name in names.items()}

@@ -14,6 +14,7 @@ _TOKEN = re.compile(r"\d+(?:\.\d+)?|[^\W\d_\u2e80-\ud7ff]+|[-+*=<>^!\u2e80-\ud7f
 _SYMBOLS = str.maketrans(
     {
         "\N{MINUS SIGN}": "-",
+        "\N{EN DASH}": "-",
         "\N{MULTIPLICATION SIGN}": "*",
         "\N{MIDDLE DOT}": "*",
         "≤": " le ",

@@ -9,15 +9,15 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from rlmath.config import DEFAULT_INSTRUCTION, EvalSpec, ModelSpec
+from rlmath.config import DEFAULT_INSTRUCTION, EvalSpec, ModelSpec, Precision
 from rlmath.errors import UserError
 from rlmath.evaluation.benchmarks import Job, collate, list_jobs, load_benchmarks, sample_and_grade
 from rlmath.evaluation.journal import append_to_journal, journal_name, open_journal
 from rlmath.evaluation.results import read_results, write_results
-from rlmath.evaluation.summary import describe
+from rlmath.evaluation.summary import Summary, describe
 from rlmath.model.memory import explain_out_of_memory
 from rlmath.model.policy import check_loadable, load_policy, resolve_dtype
-from rlmath.model.source import resolve_model
+from rlmath.model.source import ModelSource, resolve_model
 from rlmath.model.threads import threads_for
 from rlmath.rollout import ENGINE_BATCH, GENERATE_BATCH, make_sampler
 from rlmath.rollout.engine import Engine
@@ -32,10 +32,19 @@ BATCHES_BETWEEN_SAVES = 4
 
 def evaluate_model(model: str, spec: EvalSpec, seed: int, out: Path | None) -> str:
     """Returns the summary to print, which is empty on all processes but the first."""
-    state = PartialState(cpu=not torch.cuda.is_available())
-    dtype = resolve_dtype("auto", state.device)
     source = resolve_model(ModelSpec(path=model))
     instruction = source.manifest.instruction if source.manifest else DEFAULT_INSTRUCTION
+    folder, summaries = evaluate_source(source, instruction, "auto", spec, seed, out)
+    lines = [describe(name, summary) for name, summary in summaries.items()]
+    return "\n".join([*lines, f"Brackets hold 95% intervals. Results are in {folder}"]) if lines else ""
+
+
+def evaluate_source(
+    source: ModelSource, instruction: str, precision: Precision, spec: EvalSpec, seed: int, out: Path | None
+) -> tuple[Path, dict[str, Summary]]:
+    """Returns the folder of results and, on the first process, the summaries."""
+    state = PartialState(cpu=not torch.cuda.is_available())
+    dtype = resolve_dtype(precision, state.device)
     half_the_context = (source.context_length or 2 * DEFAULT_MAX_NEW_TOKENS) // 2
     max_new_tokens = spec.max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, half_the_context)
     benchmarks = load_benchmarks(spec, source, instruction, max_new_tokens, "--max-new-tokens")
@@ -73,11 +82,10 @@ def evaluate_model(model: str, spec: EvalSpec, seed: int, out: Path | None) -> s
                 append_to_journal(journal, graded)
                 samples += graded
     if not state.is_main_process:
-        return ""
+        return folder, {}
     summaries = write_results(collate(benchmarks, samples), params, folder)
     journal.unlink(missing_ok=True)
-    lines = [describe(name, summary) for name, summary in summaries.items()]
-    return "\n".join([*lines, f"Brackets hold 95% intervals. Results are in {folder}"])
+    return folder, summaries
 
 
 def _default_folder(journal: str) -> Path:

@@ -55,6 +55,6 @@ class Recorder:
     def _write_report(self) -> None:
         try:
             write_report([self.folder.path], self.folder.report)
-        except UserError as error:
+        except (UserError, OSError) as error:
             logger.warning(f"The report was not updated: {error}")
         self.reported_at, self.is_report_behind = time.monotonic(), False

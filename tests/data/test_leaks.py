@@ -45,6 +45,11 @@ def test_a_leak_is_told_from_a_look_alike(text, answer, is_leak):
     assert (INDEX.find(Problem(text, answer, "")) is not None) == is_leak
 
 
+def test_a_word_processor_s_dash_hides_no_leak():
+    index = BenchmarkIndex({"test": [Problem("What is 9 - 4?", "5", "")]})
+    assert index.find(Problem("What is 9 \N{EN DASH} 4?", "5", ""))
+
+
 def test_a_leak_in_an_earlier_turn_counts():
     assert INDEX.find(Problem("Go on.", "1", "", preamble=[{"role": "user", "content": TANK}]))
 

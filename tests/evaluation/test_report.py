@@ -63,6 +63,7 @@ def test_two_runs_are_overlaid_and_paired_by_problem_and_not_by_position(tmp_pat
 
 def test_the_curves_plot_the_runs_figures(tmp_path, monkeypatch):
     rows = [{"step": 0, "reward/accuracy": 0.25}, {"step": 1, "reward/accuracy": None, "entropy": 2.0}]
+    rows[1]["critic/loss"] = 0.5
     run = make_run(tmp_path / "run", {0: solving(2), 10: solving(15), 5: solving(5)}, rows)
     monkeypatch.setattr(charts, "_png", lambda figure: figure)
     figures = charts.draw_charts(read_runs([run]))
@@ -71,7 +72,8 @@ def test_the_curves_plot_the_runs_figures(tmp_path, monkeypatch):
     assert benchmark.lines[0].get_xydata().tolist() == [[0, 0.1], [5, 0.25], [10, 0.75]]
     _, low, high = mean_score([1] * 15 + [0] * 5)
     assert benchmark.collections[1].get_segments()[2].tolist() == [[10, low], [10, high]]
-    assert [axes.get_title() for axes in figures["health"].axes] == ["Reward", "Entropy (nats a token)"]
+    titles = [axes.get_title() for axes in figures["health"].axes]
+    assert titles == ["Reward", "Entropy (nats a token)", "Critic's loss"]
 
 
 def test_a_lone_run_is_compared_with_its_start_while_it_has_the_samples(tmp_path):

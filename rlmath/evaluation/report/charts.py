@@ -25,6 +25,9 @@ _HEALTH = {
     "length/mean": "Response length (tokens)",
     "length/truncated": "Share truncated",
     "tokens_per_second": "Tokens a second",
+    "clip_fraction": "Share of tokens clipped",
+    "critic/loss": "Critic's loss",
+    "critic/explained_variance": "Variance that the critic explains",
 }
 _STYLE = {
     "axes.spines.top": False,

@@ -1,0 +1,109 @@
+"""Our sampler inside a stock TRL `GRPOTrainer`. `rollout_func` is public."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+
+from rlmath.errors import UserError
+from rlmath.model.configs import KIMI_LINEAR, check_kimi_config
+from rlmath.model.policy import Policy, make_network
+from rlmath.model.source import ModelSource
+from rlmath.rollout import make_sampler
+from rlmath.rollout.interface import Request, SamplingParams
+
+__all__ = ["rollout_func"]
+
+
+def rollout_func(prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
+    """One completion for each prompt, from the trainer's own weights and with its sampling settings."""
+    args, model = trainer.args, trainer.accelerator.unwrap_model(trainer.model)
+    stock = model.get_base_model() if isinstance(model, PeftModel) else model
+    _check_settings(trainer, stock)
+    if stock.config.model_type == KIMI_LINEAR:
+        check_kimi_config(stock.config)
+        _check_adapter(model)
+
+    # Trainer seeds torch's generator and checkpoints it, so a run repeats and resumes.
+    seed = (int(torch.randint(2**62, ())), trainer.accelerator.process_index)
+    # TRL has already repeated each prompt for its group. The engine reads a prompt once for all its samples.
+    groups = [(prompt, len(list(copies))) for prompt, copies in groupby(prompts)]
+    requests = [
+        Request(_encode(prompt, trainer), samples, (*seed, index))
+        for index, (prompt, samples) in enumerate(groups)
+    ]
+    params = SamplingParams(args.max_completion_length, args.temperature, args.top_k or None, args.top_p)
+    dtype = torch.bfloat16 if args.bf16 or stock.dtype == torch.bfloat16 else torch.float32
+    source = ModelSource(
+        stock.config, trainer.processing_class, frozenset(trainer.eos_token_ids), None, None, 0
+    )
+    # Made anew each time, so that its cast of the weights takes no memory during TRL's update.
+    with _keeping_modes(model):
+        sampler = make_sampler(Policy(source, stock, make_network(stock, dtype), None, ""))
+        rollouts = [rollout for group in sampler.sample(requests, params) for rollout in group]
+    return {
+        "prompt_ids": [rollout.prompt for rollout in rollouts],
+        "completion_ids": [rollout.tokens for rollout in rollouts],
+        "logprobs": [rollout.logprobs.tolist() for rollout in rollouts],
+    }
+
+
+def _encode(prompt: Any, trainer: Any) -> list[int]:
+    if isinstance(prompt, str):
+        return trainer.processing_class(text=prompt)["input_ids"]
+    return trainer.processing_class.apply_chat_template(
+        prompt,
+        chat_template=trainer.chat_template,
+        add_generation_prompt=True,
+        return_dict=True,
+        **trainer.chat_template_kwargs,
+    )["input_ids"]
+
+
+def _check_settings(trainer: Any, stock: Any) -> None:
+    """Ignoring any of these would sample from another policy than the user asked for."""
+    args = trainer.args
+    unsupported = {
+        "min_p": args.min_p,
+        "repetition_penalty": args.repetition_penalty != 1,
+        "generation_kwargs": args.generation_kwargs,
+        "max_completion_length=None": args.max_completion_length is None,
+        "use_vllm": args.use_vllm,
+        "tools": trainer.tools,
+        "fp16": args.fp16 or stock.dtype == torch.float16,
+        "quantization": getattr(stock, "is_quantized", False),
+        "FSDP": trainer.is_fsdp_enabled,
+        "DeepSpeed": trainer.is_deepspeed_enabled,
+    }
+    if used := [name for name, is_used in unsupported.items() if is_used]:
+        raise UserError(f"rlmath's rollout_func does not support {', '.join(used)}. Train without that.")
+
+
+def _check_adapter(model: Any) -> None:
+    """The engine reads some weights directly, and adds only a plain LoRA update to them."""
+    if not isinstance(model, PeftModel):
+        return
+    config = model.active_peft_config
+    is_plain = isinstance(config, LoraConfig) and not (config.use_dora or config.lora_bias)
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    if not is_plain or config.target_parameters or any(isinstance(end, BaseTunerLayer) for end in ends):
+        raise UserError(
+            "rlmath's rollout_func takes plain LoRA on Kimi Linear: no DoRA, lora_bias or target_parameters, "
+            "and no adapter on the embeddings or the output head."
+        )
+
+
+@contextmanager
+def _keeping_modes(model: nn.Module) -> Iterator[None]:
+    """Sampling turns dropout off, and TRL tells training from evaluation by the model's mode."""
+    in_training = [module for module in model.modules() if module.training]
+    try:
+        yield
+    finally:
+        for module in in_training:
+            module.training = True

@@ -1,0 +1,134 @@
+"""The engine alone, and inside TRL. The stock Transformers model is the oracle of both."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from trl import GRPOConfig, GRPOTrainer
+
+from rlmath.engine import Engine
+from rlmath.errors import UserError
+from rlmath.trl import rollout_func
+from tests.helpers import TINY_KIMI, TINY_LLAMA, Example, make_policy, stock_logprobs
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the tolerances are those of fp32")
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+SMALL_KIMI = TINY_KIMI | {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "eos_token_id": list(range(30)),
+    "model_max_length": 40,
+}
+CHAT = [{"role": "user", "content": "1+2="}]
+
+
+@pytest.fixture
+def policy(request, tmp_path, monkeypatch):
+    """Saved in model/."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    policy = make_policy(getattr(request, "param", SMALL_KIMI))
+    policy.save(tmp_path / "model", "")
+    return policy
+
+
+def test_the_engine_samples_the_stock_model_from_each_form_of_prompt(policy):
+    engine = Engine("model")
+    ids = engine.tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    groups = engine.generate(["1+2=", CHAT, ids], samples=4, max_new_tokens=6, temperature=0.7, seed=0)
+    completions = [completion for group in groups for completion in group]
+    assert list(map(len, groups)) == [4, 4, 4]
+    expected = stock_logprobs(policy.stock, [Example(ids, c.token_ids) for c in completions], 0.7)
+    assert [p for c in completions for p in c.logprobs] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert {c.truncated for c in completions} == {True, False}
+    for completion in completions:
+        assert completion.truncated == (completion.token_ids[-1] not in policy.source.stop_ids)
+        assert completion.text == engine.tokenizer.decode(completion.token_ids, skip_special_tokens=True)
+
+
+def test_only_a_seed_makes_the_engine_repeat_itself(policy):
+    engine = Engine("model")
+    a, b, c, d = (engine.generate(["?"], samples=3, max_new_tokens=4, seed=s) for s in (1, 1, None, None))
+    assert a == b != c != d
+
+
+def test_the_engine_explains_a_mistake(policy):
+    engine = Engine("model")
+    for prompts, settings, message in [
+        ("1+2=", {}, "prompts is a list"),
+        (CHAT, {}, r"prompts\[0\] must be text"),
+        (["?", [10**6]], {}, r"prompts\[1\] must hold .* ids below"),
+        (["?"], {"top_p": 0}, "top_p must be above 0"),
+        (["?" * 40], {}, "length limit of 40"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            engine.generate(prompts, max_new_tokens=2, **settings)
+
+
+def make_trainer(rollout, prompts=("1+2=", "30+4="), lora=None, **settings):
+    args = {"max_steps": 2, "per_device_train_batch_size": 4, "num_generations": 2, "bf16": False}
+    args |= {"max_completion_length": 4, "temperature": 0.8, "learning_rate": 0.02, "save_strategy": "no"}
+    return GRPOTrainer(
+        model="model",
+        train_dataset=Dataset.from_dict({"prompt": list(prompts)}),
+        rollout_func=rollout,
+        reward_funcs=lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids],
+        peft_config=lora,
+        args=GRPOConfig(use_cpu=True, **args | settings),
+    )
+
+
+@pytest.mark.parametrize(
+    ("policy", "prompts", "lora"),
+    [
+        (SMALL_KIMI, [CHAT, [{"role": "user", "content": "30+4="}]], None),
+        (SMALL_KIMI, ["1+2=", "30+4="], LoraConfig(target_modules=["q_proj", "kv_b_proj"], lora_dropout=0.5)),
+        (TINY_LLAMA, ["1+2=", "30+4="], None),
+    ],
+    ids=["kimi", "kimi-lora", "llama"],
+    indirect=["policy"],
+)
+def test_trl_gets_one_sample_a_prompt_from_its_current_weights(policy, prompts, lora):
+    moved = []
+
+    def checked(prompts, trainer):
+        output = rollout_func(prompts, trainer)
+        assert all(module.training for module in trainer.model.modules())
+        assert output["prompt_ids"] == trainer._tokenize_prompts(prompts)[0]
+        assert output["completion_ids"][0] != output["completion_ids"][1]
+        examples = list(map(Example, output["prompt_ids"], output["completion_ids"]))
+        reported = torch.tensor([p for row in output["logprobs"] for p in row])
+        torch.testing.assert_close(
+            reported, stock_logprobs(trainer.model.eval(), examples, 0.8), atol=1e-4, rtol=0
+        )
+        trainer.model.train()
+        moved.append((reported - stock_logprobs(policy.stock, examples, 0.8)).abs().max() > 0.01)
+        return output
+
+    make_trainer(checked, prompts, lora).train()
+    assert moved == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"repetition_penalty": 1.1}, "does not support repetition_penalty"),
+        ({"lora": LoraConfig(target_modules=["q_proj"], use_dora=True)}, "takes plain LoRA"),
+    ],
+)
+def test_a_setting_that_the_engine_would_ignore_is_refused(policy, settings, message):
+    with pytest.raises(UserError, match=message):
+        rollout_func(["?"], make_trainer(rollout_func, **settings))
+
+
+def test_the_examples_run(policy, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", "model", "1"])
+    runpy.run_path(str(EXAMPLES / "engine.py"))
+    assert [line[:6] for line in capsys.readouterr().out.split("\n")[:-1]] == ["12+34="] * 4 + ["58+67="] * 4
+    logged = runpy.run_path(str(EXAMPLES / "trl_grpo.py"))["trainer"].state.log_history[-1]
+    assert logged["step"] == 1 and logged["rewards/accuracy/mean"] == 0
