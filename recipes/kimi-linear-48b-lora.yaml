@@ -39,7 +39,6 @@ optimizer:
 
 learner:
   micro_batch_tokens: 32768
-  activation_checkpointing: true
 
 rewards:
   - function: rlmath.rewards.accuracy:accuracy

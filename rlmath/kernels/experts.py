@@ -1,116 +1,75 @@
-"""Routed SwiGLU experts: grouped GEMMs for training, and a Triton kernel for decoding.
+"""Routed SwiGLU experts over packed tokens, with gradients, as grouped matrix products."""
 
-Both take x [tokens, hidden]; chosen experts and their weights, each [tokens, active]; gate_up
-[experts, 2 * inner, hidden]; and down [experts, hidden, inner].
-"""
-
-from __future__ import annotations
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlmath.kernels.backend import tile, tl, triton, use_tensor_cores, use_triton
+from rlmath.kernels.backend import use_tensor_cores
+from rlmath.kernels.fp8 import Matrices, dequantize
 
 
-def _group_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """Orders the (token, choice) pairs by expert, and finds the groups' bounds, with no host sync."""
+def apply_experts(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
+    """x: [tokens, hidden]; chosen experts and their weights: [tokens, active]."""
     ids, order = chosen.flatten().int().sort(stable=True)
-    every_id = torch.arange(experts + 1, device=ids.device, dtype=ids.dtype)
-    return order, torch.searchsorted(ids, every_id, out_int32=True)
+    every_id = torch.arange(len(down.weight) + 1, device=ids.device, dtype=ids.dtype)
+    bounds = torch.searchsorted(ids, every_id, out_int32=True)
+    owners, places = order // chosen.shape[1], order.argsort().view_as(chosen)
+
+    gate, up = _linear(_Dispatch.apply(x, owners, places), gate_up, bounds).chunk(2, dim=-1)
+    hidden = F.silu(gate) * up * weights.flatten()[order, None].to(x.dtype)
+    return _Combine.apply(_linear(hidden, down, bounds), owners, places)
 
 
-def _grouped_linear(x: Tensor, weight: Tensor, bounds: Tensor) -> Tensor:
-    weight = weight.to(x.dtype)
+class _Dispatch(torch.autograd.Function):
+    """Copies each token to its places among the pairs. Both directions gather, so no additions collide."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, owners: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(owners, places)
+        return tokens.index_select(0, owners)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Combine.apply(grad, *ctx.saved_tensors), None, None
+
+
+class _Combine(torch.autograd.Function):
+    """Sums each token's places: the transpose of `_Dispatch`."""
+
+    @staticmethod
+    def forward(ctx: Any, pairs: Tensor, owners: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(owners, places)
+        return pairs.index_select(0, places.flatten()).unflatten(0, places.shape).sum(1, dtype=pairs.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Dispatch.apply(grad, *ctx.saved_tensors), None, None
+
+
+def _linear(x: Tensor, matrices: Matrices, bounds: Tensor) -> Tensor:
+    if matrices.scale is None:
+        return _grouped_product(x, matrices.weight.to(x.dtype).mT, bounds)
+    return _Fp8Linear.apply(x, matrices, bounds)
+
+
+class _Fp8Linear(torch.autograd.Function):
+    """Widens the matrices again for the backward pass, rather than keep a wide copy for each layer."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrices: Matrices, bounds: Tensor) -> Tensor:
+        ctx.matrices, ctx.bounds = matrices, bounds
+        return _grouped_product(x, dequantize(matrices, x.dtype).mT, bounds)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        wide = dequantize(ctx.matrices, grad.dtype)
+        return _grouped_product(grad.contiguous(), wide, ctx.bounds), None, None
+
+
+def _grouped_product(x: Tensor, matrices: Tensor, bounds: Tensor) -> Tensor:
     if use_tensor_cores("Expert training", x):
-        return F.grouped_mm(x, weight.mT, offs=bounds[1:].clone())
+        return F.grouped_mm(x, matrices, offs=bounds[1:].clone())
     groups = x.split(bounds.diff().tolist())
-    return torch.cat([F.linear(group, matrix) for group, matrix in zip(groups, weight.unbind(), strict=True)])
-
-
-def apply_experts(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    order, bounds = _group_by_expert(chosen, len(down))
-    # Repeating and then permuting keeps the backward pass free of colliding, order-dependent additions.
-    grouped = x.repeat_interleave(chosen.shape[1], dim=0).index_select(0, order)
-    gate, up = _grouped_linear(grouped, gate_up, bounds).chunk(2, dim=-1)
-    hidden = (F.silu(gate) * up * weights.flatten()[order, None]).to(x.dtype)
-    outputs = _grouped_linear(hidden, down, bounds).index_select(0, order.argsort())
-    return outputs.unflatten(0, chosen.shape).sum(1, dtype=x.dtype)
-
-
-def experts_step(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    step = experts_step_triton if use_triton(x.device) else apply_experts
-    return step(x, chosen, weights, gate_up, down)
-
-
-def experts_step_triton(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    experts, hidden_size, inner = down.shape
-    order, bounds = _group_by_expert(chosen, experts)
-
-    def project(inputs: Tensor, matrices: Tensor, outputs: int, gated: bool) -> Tensor:
-        result = x.new_empty(chosen.numel(), outputs)
-        block_out = min(64, tile(outputs))
-        _project_kernel[(triton.cdiv(outputs, block_out), experts)](
-            inputs.contiguous(),
-            matrices,
-            weights.contiguous(),
-            order,
-            bounds,
-            result,
-            IN=inputs.shape[1],
-            OUT=outputs,
-            ACTIVE=chosen.shape[1],
-            GATED=gated,
-            # Two matrices in flight get half the tile each, to fit the shared memory of smaller cards.
-            BLOCK_IN=min((128 if gated else 256) // x.element_size(), tile(inputs.shape[1])),
-            BLOCK_OUT=block_out,
-            BLOCK_PAIRS=16,
-            num_stages=4,
-        )
-        return result
-
-    hidden = project(x, gate_up, inner, gated=True)
-    return project(hidden, down, hidden_size, gated=False).unflatten(0, chosen.shape).sum(1, dtype=x.dtype)
-
-
-@triton.jit()
-def _project_kernel(
-    inputs: tl.tensor,
-    matrices: tl.tensor,
-    weights: tl.tensor,
-    order: tl.tensor,
-    bounds: tl.tensor,
-    result: tl.tensor,
-    IN: tl.constexpr,
-    OUT: tl.constexpr,
-    ACTIVE: tl.constexpr,
-    GATED: tl.constexpr,
-    BLOCK_IN: tl.constexpr,
-    BLOCK_OUT: tl.constexpr,
-    BLOCK_PAIRS: tl.constexpr,
-) -> None:
-    """Streams BLOCK_OUT rows of one expert's matrix past the pairs that chose it.
-
-    GATED reads a token's input and writes the pair's weighted SwiGLU; otherwise both sides are the pair's.
-    """
-    expert = tl.program_id(1)
-    outs = tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)[:, None]
-    rows = matrices + expert.to(tl.int64) * (2 if GATED else 1) * OUT * IN + outs * IN
-    end = tl.load(bounds + expert + 1)
-    for start in range(tl.load(bounds + expert), end, BLOCK_PAIRS):
-        members = start + tl.arange(0, BLOCK_PAIRS)[None, :]
-        pairs = tl.load(order + members, members < end, other=0)
-        columns = inputs + (pairs // ACTIVE if GATED else pairs) * IN
-        total = tl.zeros([BLOCK_OUT, BLOCK_PAIRS], tl.float32)
-        up = tl.zeros([BLOCK_OUT, BLOCK_PAIRS], tl.float32)
-        for offset in range(0, IN, BLOCK_IN):
-            ins = offset + tl.arange(0, BLOCK_IN)
-            x = tl.load(columns + ins[:, None], ins[:, None] < IN, other=0.0)
-            inside = (outs < OUT) & (ins[None, :] < IN)
-            total = tl.dot(tl.load(rows + ins[None, :], inside, other=0.0), x, total, input_precision="ieee")
-            if GATED:
-                up_rows = tl.load(rows + OUT * IN + ins[None, :], inside, other=0.0)
-                up = tl.dot(up_rows, x, up, input_precision="ieee")
-        if GATED:
-            total *= tl.sigmoid(total) * up * tl.load(weights + pairs)
-        tl.store(result + pairs * OUT + outs, total, (outs < OUT) & (members < end))
+    return torch.cat([group @ matrix for group, matrix in zip(groups, matrices.unbind(), strict=True)])

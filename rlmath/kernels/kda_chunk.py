@@ -1,7 +1,7 @@
 """The KDA recurrence over packed sequences, with gradients.
 
 Per head, with q and k normalised: S <- (I - beta k k^T) Diag(decay) S + beta k v^T; o = S^T q / sqrt(dim).
-States are stored transposed, as [value, key].
+Inside this file states are transposed, as [value, key].
 """
 
 import torch
@@ -24,13 +24,13 @@ def l2_normalize(x: Tensor) -> Tensor:
 def kda_chunked(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, packing: Packing, want_state: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Takes [tokens, heads, dim] (beta has no dim). Returns outputs, and each sequence's last state."""
+    """Takes [tokens, heads, dim] (beta has no dim). Returns outputs, and each sequence's last S."""
     log_decay = log_decay.clamp(min=MIN_LOG_DECAY)
     if use_fla(q):
         return _kda_chunked_fla(q, k, v, log_decay, beta, packing, want_state)
     with torch.autocast(q.device.type, enabled=False):
         output, state = _kda_chunked_torch(q.float(), k.float(), v.float(), log_decay, beta.float(), packing)
-    return output.to(v.dtype), state if want_state else None
+    return output.to(v.dtype), state.mT if want_state else None
 
 
 def _kda_chunked_fla(
@@ -50,7 +50,7 @@ def _kda_chunked_fla(
         cu_seqlens=packing.offsets,
         cu_seqlens_cpu=packing.cpu_offsets,
     )
-    return output.squeeze(0)[..., :dim], state[..., :dim, :dim] if want_state else None
+    return output.squeeze(0)[..., :dim], state[..., :dim, :dim].mT if want_state else None
 
 
 def _kda_chunked_torch(

@@ -1,67 +1,98 @@
-"""One decoding step of the KDA recurrence, on a pool of fp32 states.
-
-Reading and writing the state is nearly all that a step costs, so the Triton kernel defers the write. It
-appends each step's (decay, key, correction) to a short journal, replays the journal in registers on later
-steps, and stores the state only when the journal is full. The arithmetic is the plain recurrence's.
-"""
+"""One decoding step of a KDA layer, from the convolution to the gated output norm, in one kernel."""
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rlmath.kernels.backend import tile, tl, triton, use_triton
 from rlmath.kernels.kda_chunk import l2_normalize
-
-JOURNAL_LENGTH = 3
-BLOCK_ROWS = 16
-WARPS = 1
+from rlmath.kernels.kda_recurrence import advance, choose_tiling
 
 
-def kda_step(
-    qkv: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, journal: Tensor, slots: Tensor, ages: Tensor
-) -> Tensor:
-    """Advances each row's slot by one token and returns [rows, heads, dim].
+class KDAInputs(NamedTuple):
+    """A token's projections, before any activation. Each may be some columns of a wider matrix."""
 
-    qkv: [rows, 3, heads, dim]; log_decay: [rows, heads, dim]; beta: [rows, heads];
-    state: [slots, heads, value, key]; journal: [slots, heads, entries, 3, dim];
-    ages: the steps that each row has taken since its state was put in its slot.
-    """
-    if use_triton(qkv.device):
-        return kda_step_triton(qkv, log_decay, beta, state, journal, slots, ages)
-    return kda_step_torch(qkv, log_decay, beta, state, slots)
+    qkv: Tensor
+    """[rows, 3 * heads * dim]"""
+    forget: Tensor
+    """[rows, heads * dim]"""
+    strength: Tensor
+    """[rows, heads]"""
+    gate: Tensor
+    """[rows, heads * dim]"""
 
 
-def kda_step_torch(qkv: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, slots: Tensor) -> Tensor:
-    q, k, v = qkv.float().unbind(1)
-    q, k = l2_normalize(q)[..., None, :], l2_normalize(k)[..., None, :]
-    decayed = state[slots] * log_decay.exp()[..., None, :]
-    correction = beta[..., None] * (v - (decayed * k).sum(-1))
-    state[slots] = updated = torch.addcmul(decayed, correction[..., None], k)
-    return ((updated * q).sum(-1) * q.shape[-1] ** -0.5).to(qkv.dtype)
+class KDAWeights(NamedTuple):
+    taps: Tensor
+    """[width, 3 * heads * dim]"""
+    forget_rate: Tensor
+    """[heads]"""
+    forget_bias: Tensor
+    """[heads * dim]"""
+    norm: Tensor
+    """[dim]"""
+    epsilon: float
+
+
+class KDAMemory(NamedTuple):
+    tails: Tensor
+    """[slots, width - 1, 3 * heads * dim]: the convolution's last inputs, oldest first at age 0."""
+    state: Tensor
+    """[slots, heads, key, value]"""
+    journal: Tensor
+    """[slots, heads, entries, 3, dim]"""
+
+
+def kda_step(x: KDAInputs, weights: KDAWeights, memory: KDAMemory, slots: Tensor, ages: Tensor) -> Tensor:
+    """Advances each row's slot by a token. `ages` counts a row's steps since its slot was filled."""
+    if use_triton(slots.device):
+        return kda_step_triton(x, weights, memory, slots, ages)
+    return kda_step_torch(x, weights, memory, slots)
+
+
+def kda_step_torch(x: KDAInputs, weights: KDAWeights, memory: KDAMemory, slots: Tensor) -> Tensor:
+    heads, dim = memory.state.shape[1:3]
+    window = torch.cat([memory.tails[slots], x.qkv[:, None]], dim=1)
+    memory.tails[slots] = window[:, 1:]
+    q, k, v = F.silu((window * weights.taps.float()).sum(1)).unflatten(1, (3, heads, dim)).unbind(1)
+    q, k = l2_normalize(q)[..., None] * dim**-0.5, l2_normalize(k)[..., None]
+    interval = F.softplus(x.forget.float() + weights.forget_bias).unflatten(1, (heads, dim))
+
+    decayed = memory.state[slots] * torch.exp(-weights.forget_rate[:, None] * interval)[..., None]
+    correction = x.strength.float().sigmoid()[..., None] * (v - (decayed * k).sum(2))
+    memory.state[slots] = updated = torch.addcmul(decayed, k, correction[:, :, None])
+
+    normed = F.rms_norm((updated * q).sum(2), (dim,), weights.norm.float(), weights.epsilon)
+    return (normed.flatten(1) * x.gate.float().sigmoid()).to(x.qkv.dtype)
 
 
 def kda_step_triton(
-    qkv: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, journal: Tensor, slots: Tensor, ages: Tensor
+    x: KDAInputs, weights: KDAWeights, memory: KDAMemory, slots: Tensor, ages: Tensor
 ) -> Tensor:
-    rows, _, heads, dim = qkv.shape
-    output = qkv.new_empty(rows, heads, dim)
-    _step_kernel[(rows * heads * triton.cdiv(dim, BLOCK_ROWS),)](
-        qkv.contiguous(),
-        log_decay.contiguous(),
-        beta.contiguous(),
-        state,
-        journal,
+    rows, (heads, dim) = len(slots), memory.state.shape[1:3]
+    output, tiling = x.qkv.new_empty(rows, heads * dim), choose_tiling(rows * heads)
+    _step_kernel[(rows * heads,)](
+        *x,
+        *(part.stride(0) for part in x),
+        *weights,
+        *memory,
         slots,
         ages,
+        memory.state.new_empty(rows * heads, 2, dim),
         output,
         HEADS=heads,
         DIM=dim,
-        SCALE=dim**-0.5,
-        ENTRIES=journal.shape[2],
-        BLOCK_K=tile(dim),
-        BLOCK_V=BLOCK_ROWS,
-        num_warps=WARPS,
+        WIDTH=len(weights.taps),
+        ENTRIES=memory.journal.shape[2],
+        BLOCK=tile(dim),
+        BLOCK_KEYS=min(tiling.keys, tile(dim)),
+        STAGES=tiling.stages,
+        num_warps=tiling.warps,
+        maxnreg=tiling.registers,
     )
     return output
 
@@ -69,62 +100,87 @@ def kda_step_triton(
 @triton.jit(do_not_specialize_on_alignment=["slots", "ages"])
 def _step_kernel(
     qkv: tl.tensor,
-    log_decay: tl.tensor,
-    beta: tl.tensor,
+    forget: tl.tensor,
+    strength: tl.tensor,
+    gate: tl.tensor,
+    qkv_stride: tl.tensor,
+    forget_stride: tl.tensor,
+    strength_stride: tl.tensor,
+    gate_stride: tl.tensor,
+    taps: tl.tensor,
+    forget_rate: tl.tensor,
+    forget_bias: tl.tensor,
+    norm: tl.tensor,
+    epsilon: tl.tensor,
+    tails: tl.tensor,
     state: tl.tensor,
     journal: tl.tensor,
     slots: tl.tensor,
     ages: tl.tensor,
+    scratch: tl.tensor,
     output: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    SCALE: tl.constexpr,
+    WIDTH: tl.constexpr,
     ENTRIES: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK_V: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    """One program owns BLOCK_V values of one head, which depend on no other values."""
-    blocks = tl.cdiv(DIM, BLOCK_V)
-    block, row_head = tl.program_id(0) % blocks, tl.program_id(0) // blocks
-    row, head = row_head // HEADS, row_head % HEADS
-    keys = tl.arange(0, BLOCK_K)[None, :]
-    values = block * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
-    is_key, is_value = keys < DIM, values < DIM
+    """One program is one head of one row."""
+    program = tl.program_id(0)
+    row, head = program // HEADS, program % HEADS
+    slot, age = tl.load(slots + row).to(tl.int64), tl.load(ages + row).to(tl.int32)
+    inside = tl.arange(0, BLOCK) < DIM
+    channel = head * DIM + tl.arange(0, BLOCK)
+    PART: tl.constexpr = HEADS * DIM
 
-    slot_head = tl.load(slots + row).to(tl.int64) * HEADS + head
-    pending = tl.load(ages + row).to(tl.int32) % (ENTRIES + 1)
-    cells = state + slot_head * DIM * DIM + values * DIM + keys
-    entries = journal + slot_head * ENTRIES * 3 * DIM
-    s = tl.load(cells, is_value & is_key, other=0.0, eviction_policy="evict_first")
+    qkv += row * qkv_stride
+    tails += slot * (WIDTH - 1) * 3 * PART
+    q, new_q = _convolve(qkv, taps, tails, channel, inside, age, 3 * PART, WIDTH)
+    k, new_k = _convolve(qkv, taps, tails, PART + channel, inside, age, 3 * PART, WIDTH)
+    v, new_v = _convolve(qkv, taps, tails, 2 * PART + channel, inside, age, 3 * PART, WIDTH)
 
-    inputs = qkv + (row * 3 * HEADS + head) * DIM
-    q = tl.load(inputs + keys, is_key, other=0.0).to(tl.float32)
-    k = tl.load(inputs + HEADS * DIM + keys, is_key, other=0.0).to(tl.float32)
-    v = tl.load(inputs + 2 * HEADS * DIM + values, is_value, other=0.0).to(tl.float32)
-    decay = tl.exp(tl.load(log_decay + row_head * DIM + keys, is_key, other=0.0))
-    strength = tl.load(beta + row_head).to(tl.float32)
-    q *= tl.rsqrt(tl.sum(q * q, 1, keep_dims=True) + 1e-6) * SCALE
-    k *= tl.rsqrt(tl.sum(k * k, 1, keep_dims=True) + 1e-6)
+    interval = _load(forget + row * forget_stride + channel, inside) + _load(forget_bias + channel, inside)
+    interval = tl.maximum(interval, 0.0) + tl.log(1 + tl.exp(-tl.abs(interval)))
+    decay = tl.exp(-tl.load(forget_rate + head) * interval)
+    beta = tl.sigmoid(tl.load(strength + row * strength_stride + head).to(tl.float32))
+    scale = tl.sigmoid(_load(gate + row * gate_stride + channel, inside))
+    scale *= _load(norm + tl.arange(0, BLOCK), inside)
 
-    for age in tl.static_range(ENTRIES):
-        past = entries + age * 3 * DIM
-        # An entry that is not there reads as a step that changes nothing.
-        width = (age < pending).to(tl.int32) * DIM
-        past_decay = tl.load(past + keys, keys < width, other=1.0)
-        past_key = tl.load(past + DIM + keys, keys < width, other=0.0)
-        past_correction = tl.load(past + 2 * DIM + values, values < width, other=0.0)
-        s = s * past_decay + past_correction * past_key
+    state += (slot * HEADS + head) * DIM * DIM
+    journal += (slot * HEADS + head) * ENTRIES * 3 * DIM
+    scratch += program * 2 * DIM
+    o = advance(q, k, v, decay, beta, state, journal, scratch, age, DIM, ENTRIES, BLOCK_KEYS, STAGES)
+    tl.store(output + row * PART + channel, o * tl.rsqrt(tl.sum(o * o) / DIM + epsilon) * scale, inside)
 
-    s *= decay
-    correction = strength * (v - tl.sum(s * k, 1, keep_dims=True))
-    s += correction * k
-    tl.store(output + row_head * DIM + values, tl.sum(s * q, 1, keep_dims=True), is_value)
+    if WIDTH > 1:
+        oldest = tails + age % (WIDTH - 1) * 3 * PART + channel
+        tl.store(oldest, new_q, inside)
+        tl.store(oldest + PART, new_k, inside)
+        tl.store(oldest + 2 * PART, new_v, inside)
 
-    if pending == ENTRIES:
-        tl.store(cells, s, is_value & is_key)
-    else:
-        entry = entries + pending * 3 * DIM
-        tl.store(entry + 2 * DIM + values, correction, is_value)
-        if block == 0:
-            tl.store(entry + keys, decay, is_key)
-            tl.store(entry + DIM + keys, k, is_key)
+
+@triton.jit()
+def _convolve(
+    inputs: tl.tensor,
+    taps: tl.tensor,
+    tails: tl.tensor,
+    channel: tl.tensor,
+    inside: tl.tensor,
+    age: tl.tensor,
+    CHANNELS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the activation and the new input. The tail is a ring, so a step rewrites one row of it."""
+    newest = tl.load(inputs + channel, inside, other=0.0)
+    total = newest.to(tl.float32) * _load(taps + (WIDTH - 1) * CHANNELS + channel, inside)
+    for tap in tl.static_range(WIDTH - 1):
+        older = _load(tails + (age + tap) % (WIDTH - 1) * CHANNELS + channel, inside)
+        total += older * _load(taps + tap * CHANNELS + channel, inside)
+    return total * tl.sigmoid(total), newest
+
+
+@triton.jit()
+def _load(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(pointers, inside, other=0.0).to(tl.float32)

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from rlmath.kernels.backend import tile, tl, triton, use_triton
 
-BLOCK_TOKENS = 32
+BLOCK_TOKENS, WARPS, STAGES = 32, 8, 2
 # A small batch is split along the context until it has about this many programs to fill the GPU with.
 TARGET_PROGRAMS = 256
-MAX_SPLITS = 32
 
 
 def mla_step(q: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, rank: int, scale: float) -> Tensor:
@@ -29,7 +28,7 @@ def mla_step_torch(
     longest, page_size = int(lengths.max()), pages.shape[1]
     positions = torch.arange(longest, device=q.device)
     unwritten = positions >= lengths[:, None]
-    context = pages[table[:, positions // page_size], positions % page_size]
+    context = pages[table[:, positions // page_size].long(), positions % page_size]
     context = context.masked_fill(unwritten[..., None], 0)
     scores = (q @ context.mT).float().masked_fill(unwritten[:, None], -torch.inf)
     return (scores * scale).softmax(-1).to(q.dtype) @ context[..., :rank]
@@ -39,7 +38,7 @@ def mla_step_triton(
     q: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, rank: int, scale: float
 ) -> Tensor:
     rows, heads, width = q.shape
-    splits = min(MAX_SPLITS, max(1, TARGET_PROGRAMS // rows))
+    splits = max(1, min(table.shape[1], TARGET_PROGRAMS // rows))
     partial = q.new_empty(rows, splits, heads, rank, dtype=torch.float32)
     log_mass = q.new_empty(rows, splits, heads, dtype=torch.float32)
     block_heads = min(32, tile(heads))
@@ -60,9 +59,11 @@ def mla_step_triton(
         BLOCK_RANK=tile(rank),
         BLOCK_SHARED=tile(width - rank),
         BLOCK_T=BLOCK_TOKENS,
-        num_warps=8 if rank > 256 else 4,
-        num_stages=2 if q.element_size() == 2 else 1,
+        num_warps=WARPS if rank > 256 else 4,
+        num_stages=STAGES if q.element_size() == 2 else 1,
     )
+    if splits == 1:
+        return partial[:, 0].to(q.dtype)
     return (partial * log_mass.softmax(1)[..., None]).sum(1).to(q.dtype)
 
 

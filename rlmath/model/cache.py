@@ -1,5 +1,6 @@
 """What decoding remembers: a slot of KDA state per sequence, and pages of MLA latents."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import KimiLinearConfig
 
-from rlmath.kernels.kda_step import JOURNAL_LENGTH
+from rlmath.kernels.kda_recurrence import JOURNAL_LENGTH
 
 PAGE_SIZE = 64
 
@@ -68,3 +69,7 @@ class Rows:
     """Where the new token's latent goes."""
     table: Tensor
     """[rows, pages]: each sequence's pages, in order."""
+
+
+MixerStep = Callable[[Tensor, Cache, Rows], Tensor]
+"""Takes one normalised token a row, and returns what to add to the residual stream."""

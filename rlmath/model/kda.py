@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlmath.kernels.kda_chunk import kda_chunked
-from rlmath.kernels.kda_step import kda_step
+from rlmath.kernels.kda_step import KDAInputs, KDAMemory, KDAWeights, kda_step
 from rlmath.kernels.packing import Packing
-from rlmath.kernels.short_conv import short_conv, short_conv_step
-from rlmath.model.cache import Cache, Prefill, Rows
+from rlmath.kernels.short_conv import short_conv
+from rlmath.model.cache import Cache, MixerStep, Prefill, Rows
 from rlmath.model.norm import rms_norm
+from rlmath.model.projection import Projection, project
 
 
 class KDA(nn.Module):
@@ -25,36 +26,51 @@ class KDA(nn.Module):
         self.o_norm, self.o_proj = stock.o_norm, stock.o_proj
 
     def forward(self, x: Tensor, packing: Packing, prefill: Prefill | None) -> Tensor:
-        projected = self._project(x)
-        qkv = short_conv(projected, self.conv1d.weight[:, 0], packing)
-        q, k, v = qkv.unflatten(1, (3, *self.head_shape)).unbind(1)
-        output, state = kda_chunked(q, k, v, *self._gates(x), packing, want_state=prefill is not None)
-        if prefill is not None and state is not None:
-            prefill.cache.state[self.cache_index, prefill.slots] = state
-            tails = prefill.cache.tails[self.cache_index]
-            tails[prefill.slots] = packing.tails(projected, tails.shape[1])
-        return self._finish(output, x)
-
-    def step(self, x: Tensor, cache: Cache, rows: Rows) -> Tensor:
-        layer = self.cache_index
-        qkv = short_conv_step(self._project(x), self.conv1d.weight[:, 0], cache.tails[layer], rows.slots)
-        qkv = qkv.unflatten(1, (3, *self.head_shape))
-        output = kda_step(
-            qkv, *self._gates(x), cache.state[layer], cache.journal[layer], rows.slots, rows.ages
+        forget = self.forget_gate
+        projected = [project(x, layer) for layer in (self.q_proj, self.k_proj, self.v_proj)]
+        q, k, v = (
+            short_conv(part, taps, packing).unflatten(1, self.head_shape)
+            for part, taps in zip(projected, self.conv1d.weight[:, 0].chunk(3), strict=True)
         )
-        return self._finish(output, x)
-
-    def _project(self, x: Tensor) -> Tensor:
-        return torch.cat([self.q_proj(x), self.k_proj(x), self.v_proj(x)], dim=-1)
-
-    def _gates(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-decay of each key channel, and the write strength of each head."""
-        gate = self.forget_gate
+        low_forget, low_gate, strength = Projection(x.dtype, *self._gate_layers).split(x)
         # The stock gate spells softplus out, and its gradient overflows at an input of 89.
-        interval = F.softplus(gate.f_b_proj(gate.f_a_proj(x)) + gate.dt_bias.float())
-        log_decay = -gate.A_log.float().exp().view(-1, 1) * interval.unflatten(1, self.head_shape)
-        return log_decay, self.b_proj(x).float().sigmoid()
+        interval = F.softplus(project(low_forget, forget.f_b_proj) + forget.dt_bias.float())
+        log_decay = -self._forget_rate[:, None] * interval.unflatten(1, self.head_shape)
+        beta = strength.float().sigmoid()
+        output, state = kda_chunked(q, k, v, log_decay, beta, packing, want_state=prefill is not None)
+        if prefill is not None and state is not None:
+            memory = self._memory(prefill.cache)
+            memory.state[prefill.slots] = state
+            tails = [packing.tails(part, memory.tails.shape[1]) for part in projected]
+            memory.tails[prefill.slots] = torch.cat(tails, dim=-1)
+        gate = project(low_gate, self.g_b_proj).float().sigmoid()
+        return project((rms_norm(output, self.o_norm).flatten(1) * gate).to(x.dtype), self.o_proj)
 
-    def _finish(self, output: Tensor, x: Tensor) -> Tensor:
-        gate = self.g_b_proj(self.g_a_proj(x)).float().sigmoid()
-        return self.o_proj((rms_norm(output, self.o_norm).flatten(1) * gate).to(x.dtype))
+    def make_step(self, dtype: torch.dtype) -> MixerStep:
+        forget, norm = self.forget_gate, self.o_norm
+        to_inputs = Projection(dtype, self.q_proj, self.k_proj, self.v_proj, *self._gate_layers)
+        widths = [sum(to_inputs.widths[:3]), *to_inputs.widths[3:]]
+        to_forget, to_gate, to_output = (
+            Projection(dtype, layer) for layer in (forget.f_b_proj, self.g_b_proj, self.o_proj)
+        )
+        taps = self.conv1d.weight[:, 0].T.contiguous()
+        weights = KDAWeights(taps, self._forget_rate, forget.dt_bias, norm.weight, norm.variance_epsilon)
+
+        def step(x: Tensor, cache: Cache, rows: Rows) -> Tensor:
+            qkv, low_forget, low_gate, strength = to_inputs(x).split(widths, dim=1)
+            inputs = KDAInputs(qkv, to_forget(low_forget), strength, to_gate(low_gate))
+            return to_output(kda_step(inputs, weights, self._memory(cache), rows.slots, rows.ages))
+
+        return step
+
+    @property
+    def _gate_layers(self) -> tuple[nn.Module, ...]:
+        return self.forget_gate.f_a_proj, self.g_a_proj, self.b_proj
+
+    @property
+    def _forget_rate(self) -> Tensor:
+        return self.forget_gate.A_log.float().exp().flatten()
+
+    def _memory(self, cache: Cache) -> KDAMemory:
+        index = self.cache_index
+        return KDAMemory(cache.tails[index], cache.state[index], cache.journal[index])

@@ -3,6 +3,7 @@
 The residual stream is fp32. Each block takes and returns the network's `dtype`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,15 +11,20 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from rlmath.kernels.add_norm import add_norm
 from rlmath.kernels.logprobs import TokenScores, matmul_fp32, score_tokens
 from rlmath.kernels.packing import Packing
+from rlmath.model.activations import layers_that_fit
 from rlmath.model.batch import Batch
 from rlmath.model.cache import Cache, Prefill, Rows
 from rlmath.model.kda import KDA
 from rlmath.model.mla import MLA
-from rlmath.model.moe import MoE
+from rlmath.model.moe import MLP, MoE
 from rlmath.model.network import Network
 from rlmath.model.norm import rms_norm
+
+Step = Callable[[Tensor, Cache, Rows], tuple[Tensor, Tensor]]
+"""Feeds each row one token. Returns the fp32 logits of the next, and the experts used."""
 
 
 class DecoderLayer(nn.Module):
@@ -29,7 +35,7 @@ class DecoderLayer(nn.Module):
         mixer = KDA if kind == "linear_attention" else MLA
         self.self_attn = mixer(stock.self_attn, cache_index=config.layer_types[:index].count(kind))
         self.is_sparse = config.mlp_layer_types[index] == "sparse"
-        self.mlp = MoE(stock.mlp) if self.is_sparse else stock.mlp
+        self.mlp = MoE(stock.mlp) if self.is_sparse else MLP(stock.mlp)
         self.input_layernorm = stock.input_layernorm
         self.post_attention_layernorm = stock.post_attention_layernorm
 
@@ -37,14 +43,7 @@ class DecoderLayer(nn.Module):
         self, x: Tensor, packing: Packing, replayed: Tensor | None, prefill: Prefill | None
     ) -> tuple[Tensor, Tensor | None]:
         x = x + self.self_attn(rms_norm(x, self.input_layernorm).to(self.dtype), packing, prefill)
-        normed = rms_norm(x, self.post_attention_layernorm).to(self.dtype)
-        update, chosen = self.mlp(normed, replayed) if self.is_sparse else (self.mlp(normed), None)
-        return x + update, chosen
-
-    def step(self, x: Tensor, cache: Cache, rows: Rows) -> tuple[Tensor, Tensor | None]:
-        x = x + self.self_attn.step(rms_norm(x, self.input_layernorm).to(self.dtype), cache, rows)
-        normed = rms_norm(x, self.post_attention_layernorm).to(self.dtype)
-        update, chosen = self.mlp.step(normed) if self.is_sparse else (self.mlp(normed), None)
+        update, chosen = self.mlp(rms_norm(x, self.post_attention_layernorm).to(self.dtype), replayed)
         return x + update, chosen
 
 
@@ -53,7 +52,7 @@ class KimiLinear(Network):
         super().__init__(dtype)
         self.config = config = stock.config
         self.route_shape = (config.mlp_layer_types.count("sparse"), config.num_experts_per_tok)
-        self.recomputes_layers = False
+        self.recomputes_every_layer = False
         self.model: Any = nn.Module()
         self.model.embed_tokens = stock.model.embed_tokens
         self.model.layers = nn.ModuleList(
@@ -63,7 +62,7 @@ class KimiLinear(Network):
         self.lm_head = stock.lm_head
 
     def checkpoint_activations(self) -> None:
-        self.recomputes_layers = True
+        self.recomputes_every_layer = True
 
     @property
     def output_head(self) -> Any:
@@ -82,30 +81,50 @@ class KimiLinear(Network):
         _, routes = self._run_packed(tokens, packing, None, prefill)
         return self._stack(routes, tokens)
 
-    def step(self, tokens: Tensor, cache: Cache, rows: Rows) -> tuple[Tensor, Tensor]:
-        """Feeds each row one token. Returns the fp32 logits of the next, and the experts used."""
-        x, routes = self.model.embed_tokens(tokens).float(), []
-        with self.autocast():
-            for layer in self.model.layers:
-                x, chosen = layer.step(x, cache, rows)
+    def make_step(self) -> Step:
+        """The step holds fused copies of the smaller weights, so it lasts only until they change."""
+        layers = [
+            (layer, layer.self_attn.make_step(self.dtype), layer.mlp.make_step(self.dtype))
+            for layer in self.model.layers
+        ]
+        head = self.lm_head.weight.to(self.dtype)
+
+        def step(tokens: Tensor, cache: Cache, rows: Rows) -> tuple[Tensor, Tensor]:
+            residual, routes = self.model.embed_tokens(tokens).float(), []
+
+            def next_input(update: Tensor, norm: Any) -> Tensor:
+                return add_norm(residual, update, norm.weight, norm.variance_epsilon)
+
+            update = torch.zeros_like(residual, dtype=self.dtype)
+            for layer, mix, feed_forward in layers:
+                update = mix(next_input(update, layer.input_layernorm), cache, rows)
+                update, chosen = feed_forward(next_input(update, layer.post_attention_layernorm))
                 routes.append(chosen)
-        hidden = rms_norm(x, self.model.norm).to(self.dtype)
-        return matmul_fp32(hidden, self.lm_head.weight.T), self._stack(routes, tokens)
+            return matmul_fp32(next_input(update, self.model.norm), head.T), self._stack(routes, tokens)
+
+        return step
 
     def _run_packed(
         self, tokens: Tensor, packing: Packing, experts: Tensor | None, prefill: Prefill | None
     ) -> tuple[Tensor, list[Tensor | None]]:
+        recomputed = self._layers_to_recompute(len(tokens))
         x, routes = self.model.embed_tokens(tokens).float(), []
         to_replay = iter(() if experts is None else experts.unbind(1))
-        with self.autocast():
-            for layer in self.model.layers:
-                inputs = (x, packing, next(to_replay, None) if layer.is_sparse else None, prefill)
-                if self.recomputes_layers and torch.is_grad_enabled():
-                    x, chosen = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
-                else:
-                    x, chosen = layer(*inputs)
-                routes.append(chosen)
+        for index, layer in enumerate(self.model.layers):
+            inputs = (x, packing, next(to_replay, None) if layer.is_sparse else None, prefill)
+            if index < recomputed:
+                x, chosen = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
+            else:
+                x, chosen = layer(*inputs)
+            routes.append(chosen)
         return x, routes
+
+    def _layers_to_recompute(self, tokens: int) -> int:
+        """These come first, so that the backward pass has freed the others by the time it reaches them."""
+        if not torch.is_grad_enabled():
+            return 0
+        kept = 0 if self.recomputes_every_layer else layers_that_fit(self, self.config, tokens)
+        return len(self.model.layers) - kept
 
     def _stack(self, routes: list[Tensor | None], tokens: Tensor) -> Tensor:
         sparse = [chosen for chosen in routes if chosen is not None]

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from rlmath.kernels.attention import causal_attention
 from rlmath.kernels.mla_step import mla_step
 from rlmath.kernels.packing import Packing
-from rlmath.model.cache import Cache, Prefill, Rows
-from rlmath.model.lora import low_rank_updates
+from rlmath.model.cache import Cache, MixerStep, Prefill, Rows
 from rlmath.model.norm import rms_norm
+from rlmath.model.projection import Projection, project
 
 
 class MLA(nn.Module):
@@ -25,47 +25,50 @@ class MLA(nn.Module):
         self.kv_b_proj, self.o_proj = stock.kv_b_proj, stock.o_proj
 
     def forward(self, x: Tensor, packing: Packing, prefill: Prefill | None) -> Tensor:
-        compressed = self._compress(x)
+        q = self._queries(project(x, self.q_proj or self.q_a_proj))
+        compressed = self._compress(project(x, self.kv_a_proj_with_mqa))
         if prefill is not None:
             prefill.cache.pages[self.cache_index].flatten(0, 1)[prefill.cells] = compressed
         latent, shared_key = compressed[:, : self.rank], compressed[:, None, self.rank :]
-        expanded = self.kv_b_proj(latent).unflatten(1, (self.heads, -1))
+        expanded = project(latent, self.kv_b_proj).unflatten(1, (self.heads, -1))
         k = torch.cat([expanded[..., : self.key_dim], shared_key.expand(-1, self.heads, -1)], dim=-1)
-        output = causal_attention(self._queries(x), k, expanded[..., self.key_dim :], self.scale, packing)
-        return self.o_proj(output.flatten(1))
+        output = causal_attention(q, k, expanded[..., self.key_dim :], self.scale, packing)
+        return project(output.flatten(1), self.o_proj)
 
-    def step(self, x: Tensor, cache: Cache, rows: Rows) -> Tensor:
-        """Never expands the cache: `kv_b_proj` moves onto the query, and onto the attended latent."""
-        pages = cache.pages[self.cache_index]
-        pages.flatten(0, 1)[rows.cells] = self._compress(x)
-        q = self._queries(x)
-        q_key, q_shared = q[..., : self.key_dim], q[..., self.key_dim :]
-        to_keys, to_values = self._split_by_head(self.kv_b_proj.weight)
-        updates = [(down, *self._split_by_head(up)) for down, up in low_rank_updates(self.kv_b_proj)]
+    def make_step(self, dtype: torch.dtype) -> MixerStep:
+        """A step never expands the cache: `kv_b_proj` moves onto the query, and onto the attended latent."""
+        to_inputs = Projection(dtype, self.q_proj or self.q_a_proj, self.kv_a_proj_with_mqa)
+        expansion, to_output = Projection(dtype, self.kv_b_proj), Projection(dtype, self.o_proj)
+        keys, values = self._split_by_head(expansion.weight)
+        down, ups = expansion.down, [] if expansion.up is None else self._split_by_head(expansion.up)
 
-        q_latent = torch.einsum("bhk,hkr->bhr", q_key, to_keys)
-        for down, up_keys, _ in updates:
-            q_latent = q_latent + torch.einsum("bhk,hkr->bhr", q_key, up_keys) @ down
-        q = torch.cat([q_latent, q_shared], dim=-1)
-        latent = mla_step(q, pages, rows.table, rows.lengths, self.rank, self.scale)
-        output = torch.einsum("bhr,hvr->bhv", latent, to_values)
-        for down, _, up_values in updates:
-            output = output + torch.einsum("bhr,hvr->bhv", latent @ down.T, up_values)
-        return self.o_proj(output.flatten(1))
+        def absorb(q: Tensor) -> Tensor:
+            return q @ keys if down is None else (q @ ups[0] @ down).baddbmm_(q, keys)
 
-    def _queries(self, x: Tensor) -> Tensor:
-        if self.q_proj is not None:
-            q = self.q_proj(x)
-        else:
-            q = self.q_b_proj(rms_norm(self.q_a_proj(x), self.q_a_layernorm).to(x.dtype))
+        def expand(x: Tensor) -> Tensor:
+            return x @ values.mT if down is None else (x @ down.T @ ups[1].mT).baddbmm_(x, values.mT)
+
+        def step(x: Tensor, cache: Cache, rows: Rows) -> Tensor:
+            q, projected = to_inputs.split(x)
+            pages, q = cache.pages[self.cache_index], self._queries(q)
+            pages.flatten(0, 1)[rows.cells] = self._compress(projected)
+            q_latent = absorb(q[..., : self.key_dim].transpose(0, 1)).transpose(0, 1)
+            q = torch.cat([q_latent, q[..., self.key_dim :]], dim=-1)
+            latent = mla_step(q, pages, rows.table, rows.lengths, self.rank, self.scale)
+            return to_output(expand(latent.transpose(0, 1)).transpose(0, 1).flatten(1))
+
+        return step
+
+    def _queries(self, q: Tensor) -> Tensor:
+        if self.q_proj is None:
+            q = project(rms_norm(q, self.q_a_layernorm).to(q.dtype), self.q_b_proj)
         return q.unflatten(1, (self.heads, -1))
 
-    def _compress(self, x: Tensor) -> Tensor:
+    def _compress(self, projected: Tensor) -> Tensor:
         """What the cache keeps of a token: its normalised latent, then the key part that heads share."""
-        projected = self.kv_a_proj_with_mqa(x)
-        latent = rms_norm(projected[:, : self.rank], self.kv_a_layernorm).to(x.dtype)
+        latent = rms_norm(projected[:, : self.rank], self.kv_a_layernorm).to(projected.dtype)
         return torch.cat([latent, projected[:, self.rank :]], dim=-1)
 
-    def _split_by_head(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+    def _split_by_head(self, weight: Tensor) -> list[Tensor]:
         by_head = weight.unflatten(0, (self.heads, -1))
-        return by_head[:, : self.key_dim], by_head[:, self.key_dim :]
+        return [by_head[:, : self.key_dim], by_head[:, self.key_dim :]]

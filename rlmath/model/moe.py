@@ -1,49 +1,77 @@
-"""The mixture-of-experts layer. Both passes return the experts that they used."""
+"""The feed-forward layers. Both passes of each return an output, and the experts that they used, if any."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rlmath.kernels.experts import apply_experts, experts_step
+from rlmath.kernels.experts import apply_experts
+from rlmath.kernels.experts_step import experts_step
+from rlmath.kernels.fp8 import Matrices
+from rlmath.kernels.routing import Rule, route
+from rlmath.model.projection import Projection, project
+
+FeedForwardStep = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+
+
+class MLP(nn.Module):
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = stock.gate_proj, stock.up_proj, stock.down_proj
+
+    def forward(self, x: Tensor, replayed: None = None) -> tuple[Tensor, None]:
+        return project(F.silu(project(x, self.gate_proj)) * project(x, self.up_proj), self.down_proj), None
+
+    def make_step(self, dtype: torch.dtype) -> FeedForwardStep:
+        widen, narrow = Projection(dtype, self.gate_proj, self.up_proj), Projection(dtype, self.down_proj)
+
+        def step(x: Tensor) -> tuple[Tensor, None]:
+            gate, up = widen.split(x)
+            return narrow(F.silu(gate) * up), None
+
+        return step
 
 
 class MoE(nn.Module):
     def __init__(self, stock: Any) -> None:
         super().__init__()
-        self.experts, self.gate, self.shared_experts = stock.experts, stock.gate, stock.shared_experts
+        self.experts, self.gate, self.shared_experts = stock.experts, stock.gate, MLP(stock.shared_experts)
+        self.rule = Rule(self.gate.top_k, self.gate.norm_topk_prob, self.gate.routed_scaling_factor)
 
     def forward(self, x: Tensor, replayed: Tensor | None) -> tuple[Tensor, Tensor]:
-        chosen, weights = self._route(x, replayed)
-        routed = apply_experts(x, chosen, weights, self.experts.gate_up_proj, self.experts.down_proj)
-        return routed + self.shared_experts(x), chosen
+        logits = self._logits(x)
+        chosen, weights = route(logits, self._bias(logits), self.rule, replayed)
+        return apply_experts(x, chosen, weights, *self._matrices) + self.shared_experts(x)[0], chosen
 
-    def step(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        chosen, weights = self._route(x, None)
-        routed = experts_step(x, chosen, weights, self.experts.gate_up_proj, self.experts.down_proj)
-        return routed + self.shared_experts(x), chosen
+    def make_step(self, dtype: torch.dtype) -> FeedForwardStep:
+        shared = self.shared_experts.make_step(dtype)
 
-    def _route(self, x: Tensor, replayed: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Replay fixes only the choice. The weights are computed anew, so that the router still learns."""
+        def step(x: Tensor) -> tuple[Tensor, Tensor]:
+            logits = self._logits(x)
+            return experts_step(x, logits, self._bias(logits), self.rule, *self._matrices, shared(x)[0])
+
+        return step
+
+    @property
+    def _matrices(self) -> tuple[Matrices, Matrices]:
+        experts = self.experts
+        return (
+            Matrices(experts.gate_up_proj, getattr(experts, "gate_up_scale", None)),
+            Matrices(experts.down_proj, getattr(experts, "down_scale", None)),
+        )
+
+    def _logits(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            scores = F.linear(x.float(), self.gate.weight.float()).sigmoid()
-        chosen = self._choose(scores.detach()) if replayed is None else replayed.long()
-        weights = scores.gather(1, chosen)
-        if self.gate.norm_topk_prob:
-            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        return chosen, weights * self.gate.routed_scaling_factor
+            return F.linear(x.float(), self.gate.weight.float())
 
-    def _choose(self, scores: Tensor) -> Tensor:
-        gate = self.gate
-        scores = scores + gate.e_score_correction_bias
-        if gate.topk_group < gate.num_group:
-            # Only the groups whose two best experts score highest stay in the running.
-            groups = scores.unflatten(1, (gate.num_group, -1))
-            losers = (
-                groups.topk(2).values.sum(-1).topk(gate.num_group - gate.topk_group, largest=False).indices
-            )
-            scores = groups.scatter(1, losers[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(
-                1
-            )
-        return scores.topk(gate.top_k, sorted=False).indices
+    def _bias(self, logits: Tensor) -> Tensor:
+        """What is added to the scores for the choice alone."""
+        gate, bias = self.gate, self.gate.e_score_correction_bias
+        if gate.topk_group == gate.num_group:
+            return bias
+        # Only the groups whose two best experts score highest stay in the running.
+        groups = (logits.detach().sigmoid() + bias).unflatten(1, (gate.num_group, -1)).topk(2).values.sum(-1)
+        barred = torch.full_like(groups, -torch.inf).scatter(1, groups.topk(gate.topk_group).indices, 0)
+        return (barred[..., None] + bias.view(gate.num_group, -1)).flatten(1)

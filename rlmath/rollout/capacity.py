@@ -1,7 +1,11 @@
 """How many slots and pages the engine takes."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import psutil
+import torch
 
 from rlmath.errors import UserError
 from rlmath.model.cache import PAGE_SIZE, Cache
@@ -11,6 +15,8 @@ from rlmath.rollout.interface import Request
 
 PREFILL_TOKENS = 8192
 SLOTS_PER_WAITING_PROMPT = 8
+# Most rollouts end well short of the limit, so memory does more good as slots than as pages held in reserve.
+HOST_PAGES_PER_PAGE = 2
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,15 @@ class Capacity:
     waiting: int
     """Slots for prefilled prompts that still have samples to start."""
     pages: int
+    host_pages: int = 0
+    """How many more may wait in host memory."""
+
+
+def host_memory(device: torch.device) -> int:
+    """What this process may take for parked pages. On a CPU, moving them would free nothing."""
+    if device.type != "cuda":
+        return 0
+    return psutil.virtual_memory().available // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def prompt_pages(request: Request) -> int:
@@ -33,7 +48,12 @@ def sample_pages(max_new_tokens: int) -> int:
 
 
 def plan_capacity(
-    network: KimiLinear, requests: Sequence[Request], max_new_tokens: int, max_batch: int, free_bytes: int
+    network: KimiLinear,
+    requests: Sequence[Request],
+    max_new_tokens: int,
+    max_batch: int,
+    free_bytes: int,
+    host_bytes: int = 0,
 ) -> Capacity:
     """As much as the requests can use, or as much as fits."""
     config = network.config
@@ -57,11 +77,12 @@ def plan_capacity(
         spare = budget - running * row_bytes - (1 + running + waiting) * slot_bytes - page_bytes
         # Typical prompts must fit beside every running sample. When long ones coincide, samples wait.
         typical = (running * sum(by_size)) // sum(request.samples for request in requests)
-        if spare >= (running * own_pages + typical + by_size[0]) * page_bytes:
-            most_useful = running * own_pages + sum(by_size[: running + waiting])
-            return Capacity(
-                running, waiting, min(most_useful, spare // page_bytes) if page_bytes else most_useful
-            )
+        most_useful = running * own_pages + sum(by_size[: running + waiting])
+        pages = min(most_useful, spare // page_bytes) if page_bytes else most_useful
+        host_pages = min(HOST_PAGES_PER_PAGE * pages, host_bytes // max(1, page_bytes))
+        needed = min(most_useful, running * own_pages + typical + by_size[0])
+        if spare >= 0 and pages >= own_pages + by_size[0] and pages + host_pages >= needed:
+            return Capacity(running, waiting, pages, host_pages)
     raise UserError(
         f"The {free_bytes / GIB:.1f} GiB left beside the weights cannot hold one rollout of "
         f"{max_new_tokens:,} new tokens. Lower max_new_tokens, or use a device with more memory."

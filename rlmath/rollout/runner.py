@@ -1,7 +1,7 @@
 """The engine's side on the device: the cache, prefill, forks, and decoding steps in CUDA graphs."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from rlmath.kernels.backend import use_triton
 from rlmath.kernels.packing import Packing
 from rlmath.model.cache import PAGE_SIZE, Cache, Prefill, Rows
-from rlmath.model.kimi import KimiLinear
+from rlmath.model.kimi import KimiLinear, Step
 from rlmath.rollout.capacity import Capacity
 from rlmath.rollout.interface import SamplingParams
 from rlmath.rollout.sampling import sample_tokens
@@ -22,7 +22,6 @@ class StepInput(NamedTuple):
     """One entry a row."""
 
     slots: np.ndarray
-    tokens: np.ndarray
     positions: np.ndarray
     ages: np.ndarray
     uniforms: np.ndarray
@@ -35,8 +34,8 @@ class StepOutput(NamedTuple):
 
 
 def bucket(rows: int) -> int:
-    """The batch size of the graph that serves `rows`: a power of two, and past 64 a multiple of 64."""
-    return max(8, 1 << (rows - 1).bit_length()) if rows <= 64 else -(-rows // 64) * 64
+    """The batch size of the graph that serves `rows`: a power of two, and past 32 a multiple of 32."""
+    return 1 << (rows - 1).bit_length() if rows <= 32 else -(-rows // 32) * 32
 
 
 @functools.cache
@@ -48,15 +47,23 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 class Runner:
     """Lives for one call to the engine, and takes the cache and the graphs with it."""
 
-    def __init__(self, network: KimiLinear, capacity: Capacity, longest: int, params: SamplingParams) -> None:
-        self.network, self.params, self.device = network, params, network.device
+    def __init__(
+        self, network: KimiLinear, step: Step, capacity: Capacity, table: np.ndarray, params: SamplingParams
+    ) -> None:
+        """`table` is the scheduler's, which keeps changing it."""
+        self.network, self.network_step, self.params, self.device = network, step, params, network.device
         slots = 1 + capacity.running + capacity.waiting
         self.cache = Cache(network.config, slots, 1 + capacity.pages, network.dtype, self.device)
         self.cache.clear_slot(SCRATCH)
-        self.table = torch.full((1 + capacity.running, longest), SCRATCH, device=self.device)
-        self.max_rows = capacity.running
-        self.integers = torch.zeros(4, self.max_rows, dtype=torch.long, device=self.device)
-        self.uniforms = torch.zeros(self.max_rows, 2, dtype=torch.float64, device=self.device)
+        self.parked: dict[int, Tensor] = {}
+        self.table, self.max_rows = table, capacity.running
+        with torch.device(self.device):
+            # By slot. A token goes from one step to the next without passing through the host.
+            self.next_tokens = torch.zeros(len(table), dtype=torch.long)
+            # By row: what a graph reads.
+            self.integers = torch.zeros(4, self.max_rows, dtype=torch.long)
+            self.pages = torch.zeros(self.max_rows, table.shape[1], dtype=torch.int32)
+            self.uniforms = torch.zeros(self.max_rows, 2, dtype=torch.float64)
         self.uses_graphs = self.device.type == "cuda" and use_triton(self.device)
         self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]] = {}
 
@@ -87,27 +94,47 @@ class Runner:
     def fork(self, samples: Sequence[Sample]) -> None:
         """Starts samples of one group from its prefilled prompt."""
         group = samples[0].group
-        slots, pages = self._send([s.slot for s in samples]), self._send([s.pages for s in samples])
-        self.table[slots, : pages.shape[1]] = pages
-        self.cache.fork(group.slot, group.pages[-1], slots, pages[:, len(group.pages) - 1])
+        slots = [sample.slot for sample in samples]
+        new_slots, new_pages = self._send(slots), self._send(self.table[slots, len(group.pages) - 1])
+        self.cache.fork(group.slot, group.pages[-1], new_slots, new_pages)
+        self.next_tokens.index_fill_(0, new_slots, group.request.prompt[-1])
 
-    def step(self, inputs: StepInput) -> StepOutput:
-        rows = len(inputs.slots)
+    def park(self, slot: int, pages: np.ndarray) -> None:
+        self.parked[slot] = self.cache.pages[:, self._send(pages)].cpu()
+
+    def resume(self, slot: int, pages: np.ndarray) -> None:
+        self.cache.pages[:, self._send(pages)] = self.parked.pop(slot).to(self.device)
+
+    def step(self, inputs: StepInput) -> Callable[[], StepOutput]:
+        """Starts a step, and returns the function that waits for its results."""
+        slots, positions, ages, uniforms = inputs
+        rows = len(slots)
+        size = min(bucket(rows), self.max_rows) if self.uses_graphs else rows
+        cells = self.table[slots, positions // PAGE_SIZE].astype(np.int64) * PAGE_SIZE + positions % PAGE_SIZE
         integers = np.full(self.integers.shape, SCRATCH)
-        integers[:, :rows] = inputs.slots, inputs.tokens, inputs.positions, inputs.ages
-        self.integers.copy_(torch.from_numpy(integers))
-        self.uniforms[:rows] = torch.from_numpy(inputs.uniforms)
-        outputs = self._replay(min(bucket(rows), self.max_rows)) if self.uses_graphs else self._decode(rows)
-        return StepOutput(*(output[:rows].cpu().numpy() for output in outputs))
+        integers[:, :rows] = slots, ages, positions, cells
+        self.integers.copy_(self._stage(integers), non_blocking=True)
+        self.pages[:size].copy_(self._stage(self.table[integers[0, :size]]), non_blocking=True)
+        self.uniforms[:rows].copy_(self._stage(uniforms), non_blocking=True)
+
+        outputs = self._replay(size) if self.uses_graphs else self._decode(size)
+        on_host = [output[:rows].to("cpu", non_blocking=True) for output in outputs]
+        copied = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+
+        def read() -> StepOutput:
+            if copied is not None:
+                copied.synchronize()
+            return StepOutput(*(output.numpy() for output in on_host))
+
+        return read
 
     def _decode(self, size: int) -> tuple[Tensor, ...]:
-        slots, tokens, positions, ages = self.integers[:, :size]
-        table = self.table[slots]
-        cells = table.gather(1, positions[:, None] // PAGE_SIZE)[:, 0] * PAGE_SIZE + positions % PAGE_SIZE
-        logits, experts = self.network.step(
-            tokens, self.cache, Rows(slots, ages, positions + 1, cells, table)
-        )
-        return *sample_tokens(logits, self.uniforms[:size], self.params), experts
+        slots, ages, positions, cells = self.integers[:, :size]
+        rows = Rows(slots, ages, positions + 1, cells, self.pages[:size])
+        logits, experts = self.network_step(self.next_tokens[slots], self.cache, rows)
+        tokens, logprobs = sample_tokens(logits, self.uniforms[:size], self.params)
+        self.next_tokens[slots] = tokens
+        return tokens, logprobs, experts
 
     def _replay(self, size: int) -> tuple[Tensor, ...]:
         if size in self.graphs:
@@ -129,4 +156,9 @@ class Runner:
         return outputs
 
     def _send(self, values: list | np.ndarray) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.long, device=self.device)
+        return self._stage(np.array(values, np.int64)).to(self.device, non_blocking=True)
+
+    def _stage(self, values: np.ndarray) -> Tensor:
+        """Only a copy from pinned memory can be queued behind a step that is still running."""
+        tensor = torch.from_numpy(values)
+        return tensor.pin_memory() if self.device.type == "cuda" else tensor

@@ -2,7 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from rlmath.kernels.experts import apply_experts, experts_step_triton
+from rlmath.kernels.experts import apply_experts
+from rlmath.kernels.experts_step import experts_step_triton
+from rlmath.kernels.fp8 import Matrices, dequantize, dequantize_triton, quantize
+from rlmath.kernels.routing import Rule, route_triton
 from tests.helpers import KERNEL_DEVICE, KERNEL_DTYPES, kernel_tolerance, needs_triton, relative_error
 
 
@@ -25,20 +28,87 @@ def in_float64(tensors):
     return [x.detach().double().requires_grad_() if x.is_floating_point() else x for x in tensors]
 
 
+def store(weight, fp8):
+    """The matrices for a kernel, and the numbers that they stand for."""
+    if not fp8:
+        return Matrices(weight), weight
+    narrow, scale = quantize(weight.detach())
+    return Matrices(narrow, scale), narrow.double() * scale[..., None]
+
+
 @needs_triton
-@pytest.mark.parametrize(("tokens", "hidden", "inner"), [(1, 40, 24), (37, 264, 72)])
-@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
-def test_the_decoding_kernel_matches_float64(dtype, tokens, hidden, inner):
-    inputs = draw(tokens, hidden, inner, dtype)
-    expected = token_by_token(*in_float64(inputs))
-    assert relative_error(experts_step_triton(*inputs), expected) < kernel_tolerance(dtype)
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize(
+    ("tokens", "experts", "active", "bias_shape"), [(9, 256, 8, [256]), (40, 6, 2, [40, 6])]
+)
+def test_routing_takes_the_best_experts_and_lists_their_pairs(tokens, experts, active, bias_shape, normalize):
+    torch.manual_seed(0)
+    logits, bias = torch.randn(tokens, experts).to(KERNEL_DEVICE), torch.rand(bias_shape).to(KERNEL_DEVICE)
+    routes = route_triton(logits, bias, Rule(active, normalize, 2.5))
+
+    scores = logits.double().sigmoid()
+    chosen = (scores + bias).topk(active).indices
+    weights = scores.gather(1, chosen)
+    assert torch.equal(routes.chosen.long(), chosen)
+    assert relative_error(routes.weights, 2.5 * (F.normalize(weights, p=1) if normalize else weights)) < 1e-5
+    assert sorted(routes.used[: routes.counts[-1]].tolist()) == chosen.unique().tolist()
+    for expert, (members, count) in enumerate(zip(routes.members, routes.counts, strict=False)):
+        assert sorted(members[:count].tolist()) == (chosen.flatten() == expert).nonzero()[:, 0].tolist()
 
 
+@needs_triton
+def test_routing_stays_in_bounds_when_the_model_has_diverged():
+    logits = torch.full((3, 6), torch.nan, device=KERNEL_DEVICE)
+    chosen = route_triton(logits, torch.zeros_like(logits[0]), Rule(4, True, 1.0)).chosen
+    assert all(len(set(row) & set(range(6))) == 4 for row in chosen.tolist())
+
+
+@needs_triton
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize(("tokens", "hidden", "inner"), [(1, 40, 24), (53, 264, 72)])
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
-def test_training_values_and_gradients_match_float64(dtype):
+def test_the_decoding_kernels_match_float64(dtype, tokens, hidden, inner, fp8):
+    x, _, _, gate_up, down = draw(tokens, hidden, inner, dtype)
+    (gate_up, exact_gate_up), (down, exact_down) = store(gate_up, fp8), store(down, fp8)
+    bias, shared = torch.tensor([0.0, 0, -9, 0, -9], device=KERNEL_DEVICE), 0.3 * torch.randn_like(x)
+    routes = route_triton(torch.randn(tokens, 5, device=KERNEL_DEVICE), bias, Rule(2, True, 2.0))
+    expected = token_by_token(
+        *in_float64([x, routes.chosen.long(), routes.weights, exact_gate_up, exact_down])
+    )
+    output = experts_step_triton(x, routes, gate_up, down, shared)
+    assert relative_error(output, expected + shared) < kernel_tolerance(dtype)
+
+
+@pytest.mark.gpu
+def test_the_decoding_kernels_reach_experts_past_two_billion_elements():
+    x, _, _, gate_up, down = draw(3, 2048, 1024, torch.bfloat16)
+    many = [w.new_empty(1030, *w.shape[1:]) for w in (gate_up, down)]
+    many[0][-5:], many[1][-5:] = gate_up, down
+    routes = route_triton(torch.randn(3, 1030).cuda(), torch.arange(1030.0).cuda(), Rule(2, True, 2.0))
+    expected = token_by_token(*in_float64([x, routes.chosen.long() - 1025, routes.weights, gate_up, down]))
+    output = experts_step_triton(x, routes, *map(Matrices, many), torch.zeros_like(x))
+    assert relative_error(output, expected) < kernel_tolerance(torch.bfloat16)
+
+
+@needs_triton
+def test_fp8_rounds_each_row_at_its_own_scale_to_values_that_bf16_holds():
+    torch.manual_seed(0)
+    weight = (torch.randn(3, 7, 300) * torch.logspace(-6, 3, 7)[:, None]).to(KERNEL_DEVICE)
+    weight[1, 2] = 0
+    matrices, exact = store(weight, fp8=True)
+    # Three bits of mantissa, and subnormals from 2**-14 of a row's peak or less.
+    assert ((exact - weight).abs() <= weight.abs() / 16 + weight.abs().amax(-1, keepdim=True) / 2**17).all()
+    assert torch.equal(dequantize(matrices, torch.bfloat16).double(), exact)
+    assert torch.equal(dequantize_triton(*matrices, torch.float32).double(), exact)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+def test_training_values_and_gradients_match_float64(dtype, fp8):
     ours = [x.requires_grad_(x.is_floating_point()) for x in draw(37, 128, 64, dtype)]
+    (gate_up, ours[3]), (down, ours[4]) = store(ours[3], fp8), store(ours[4], fp8)
     exact = in_float64(ours)
-    output, expected = apply_experts(*ours), token_by_token(*exact)
+    output, expected = apply_experts(*ours[:3], gate_up, down), token_by_token(*exact)
     upstream = torch.randn_like(output)
     output.backward(upstream)
     expected.backward(upstream.double())
@@ -49,4 +119,4 @@ def test_training_values_and_gradients_match_float64(dtype):
     for mine, theirs in zip(ours, exact, strict=True):
         if mine.requires_grad:
             assert relative_error(mine.grad, theirs.grad) < tolerance
-    assert not ours[3].grad[[2, 4]].any()
+    assert fp8 or not ours[3].grad[[2, 4]].any()

@@ -12,7 +12,7 @@ from rlmath.model.cache import Cache
 from rlmath.rollout import make_sampler
 from rlmath.rollout.capacity import Capacity, plan_capacity
 from rlmath.rollout.interface import Request, SamplingParams
-from rlmath.rollout.runner import Runner
+from rlmath.rollout.runner import Runner, bucket
 from tests.helpers import (
     EVERY_LINEAR,
     TINY_KIMI,
@@ -64,7 +64,7 @@ def errors(rollouts, model, temperature=PARAMS.temperature):
 
 def spy_on(monkeypatch, method):
     calls, original = [], getattr(Runner, method)
-    monkeypatch.setattr(Runner, method, lambda self, arg: (calls.append(arg), original(self, arg))[1])
+    monkeypatch.setattr(Runner, method, lambda self, *args: (calls.append(args[0]), original(self, *args))[1])
     return calls
 
 
@@ -112,9 +112,8 @@ def test_a_model_of_one_kind_of_layer_decodes_across_pages(kind, device):
 @needs_triton
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run the kernels for real")
 def test_the_engine_matches_the_stock_model_through_the_triton_kernels(monkeypatch):
-    for kernel in ("kda_step", "mla_step", "experts", "short_conv"):
+    for kernel in ("kda_step", "mla_step", "experts_step", "add_norm"):
         monkeypatch.setattr(f"rlmath.kernels.{kernel}.use_triton", lambda device: True)
-    monkeypatch.setattr("rlmath.kernels.mla_step.MAX_SPLITS", 2)
     policy = make_policy()
     rollouts = sample(make_sampler(policy, max_batch=2), REQUESTS[:1], SamplingParams(6, PARAMS.temperature))
     assert errors(rollouts, oracle(policy)).max() < TOLERANCE
@@ -180,6 +179,20 @@ def test_samples_wait_when_pages_run_short(monkeypatch):
     assert errors(cramped, oracle(policy)).max() < TOLERANCE
 
 
+@pytest.mark.parametrize("steps_ahead", [0, 1])
+def test_parked_samples_continue_as_if_they_had_never_stopped(steps_ahead, device, monkeypatch):
+    policy, params = make_policy(device=device), SamplingParams(140, PARAMS.temperature)
+    roomy = sample(make_sampler(policy), REQUESTS[:3], params)
+    monkeypatch.setattr("rlmath.rollout.engine.plan_capacity", lambda *_: Capacity(8, 1, 9, host_pages=18))
+    resumed, sampler = spy_on(monkeypatch, "resume"), make_sampler(policy)
+    sampler.steps_ahead = steps_ahead
+    cramped = sample(sampler, REQUESTS[:3], params)
+    assert resumed
+    assert {rollout.stop_reason for rollout in cramped} == {"stop", "length"}
+    assert [rollout.tokens for rollout in cramped] == [rollout.tokens for rollout in roomy]
+    assert errors(cramped, oracle(policy)).max() < TOLERANCE
+
+
 def test_the_cache_is_sized_from_free_memory():
     network, requests = make_policy(WIDE_KIMI).network, [Request([1] * 100, 8, (n,)) for n in range(32)]
     plans = {free: plan_capacity(network, requests, 1000, 512, free) for free in (2**28, 2**29, 2**40)}
@@ -213,8 +226,8 @@ def test_steps_replay_cuda_graphs_and_leave_no_memory_behind(monkeypatch):
     steps = spy_on(monkeypatch, "step")
     sampler = make_sampler(make_policy(TINY_KIMI | MANY_ENDS, device=torch.device("cuda")))
     sample(sampler)
-    # Thirteen rollouts drain through two sizes of graph, whose first steps are eager.
-    assert len(replays) == len(steps) - 2
+    # The first step at each size of graph is eager.
+    assert 0 < len(replays) == len(steps) - len({bucket(len(step.slots)) for step in steps})
     reserved = torch.cuda.memory_reserved()
     sample(sampler)
     assert torch.cuda.memory_reserved() <= reserved

@@ -1,0 +1,91 @@
+"""One decoding step of the whole model, through the engine's runner, with a cache of random contents."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from rlmath.benchmark.setup import Row, Setup, copy_bandwidth, stopwatch
+from rlmath.kernels.kda_recurrence import JOURNAL_LENGTH
+from rlmath.model.cache import PAGE_SIZE, Cache
+from rlmath.model.copies import CastView
+from rlmath.model.kimi import KimiLinear
+from rlmath.model.memory import free_memory
+from rlmath.model.moe import MoE
+from rlmath.model.policy import Policy
+from rlmath.rollout.capacity import Capacity
+from rlmath.rollout.interface import SamplingParams
+from rlmath.rollout.runner import Runner, StepInput
+
+STEPS = 2 * JOURNAL_LENGTH
+
+
+def against_the_floor(setup: Setup) -> Iterator[Row]:
+    bandwidth, network = copy_bandwidth(setup), engine_view(setup.load())
+    for batch, context in ((256, 512), (128, 8192), (16, 512), (1, 512)):
+        yield compare_with_floor(network, setup.size(batch), setup.size(context), bandwidth)
+
+
+def compare_with_floor(network: KimiLinear, batch: int, context: int, bandwidth: float) -> Row:
+    """The floor reads each weight and latent that the step uses, and reads and writes each KDA state."""
+    seconds, experts_used = time_step(network, batch, context)
+    routed = sum(t.nbytes for m in network.modules() if isinstance(m, MoE) for t in m.experts.parameters())
+    others = sum(p.nbytes for p in network.parameters()) - routed - network.model.embed_tokens.weight.nbytes
+    cache = Cache(network.config, batch, batch, network.dtype, "meta")
+    moved = routed * experts_used + others + 2 * cache.state.nbytes + cache.pages.nbytes * context / PAGE_SIZE
+    return {
+        "batch": batch,
+        "context": context,
+        "step_ms": 1000 * seconds,
+        "floor_ms": 1000 * moved / bandwidth,
+        "share_of_floor": moved / bandwidth / seconds,
+        "experts_used": experts_used,
+        "copy_tb_per_s": bandwidth / 1e12,
+    }
+
+
+def against_context(setup: Setup) -> Iterator[Row]:
+    layers = setup.config["layer_types"]
+    for name, kinds in (("hybrid", layers), ("all MLA", ["full_attention"] * len(layers))):
+        network = engine_view(setup.load(lora=None, layer_types=kinds))
+        for batch in (1, setup.size(32)):
+            for context in (64,) if setup.tiny else (2**power for power in range(10, 21, 2)):
+                needed = Cache(network.config, batch, batch * context // PAGE_SIZE, network.dtype, "meta")
+                if needed.nbytes < 0.85 * free_memory(network.device):
+                    milliseconds = 1000 * time_step(network, batch, context)[0]
+                    yield {"model": name, "batch": batch, "context": context, "step_ms": milliseconds}
+        del network
+        free_memory(setup.device)
+
+
+def engine_view(policy: Policy) -> KimiLinear:
+    assert isinstance(policy.network, KimiLinear)
+    return CastView(policy.network).network
+
+
+@torch.no_grad()
+def time_step(network: KimiLinear, batch: int, context: int) -> tuple[float, float]:
+    """Seconds a step, and the share of the experts that a step uses. No page is shared."""
+    pages = (context + 2 * STEPS) // PAGE_SIZE + 1
+    table = np.zeros((1 + batch, pages), np.int32)
+    table[1:] = 1 + np.arange(batch * pages).reshape(batch, pages)
+    capacity = Capacity(running=batch, waiting=0, pages=batch * pages)
+    runner = Runner(network, network.make_step(), capacity, table, SamplingParams(2 * STEPS))
+    for part in (runner.cache.state, runner.cache.tails, runner.cache.pages):
+        part.normal_(std=0.1)
+    runner.next_tokens.random_(network.config.vocab_size)
+    slots, random = 1 + np.arange(batch), np.random.default_rng(0)
+
+    def decode(ages: range) -> list[np.ndarray]:
+        by_row = [np.full(batch, age) for age in ages]
+        reads = [
+            runner.step(StepInput(slots, context + age, age, random.random((batch, 2)))) for age in by_row
+        ]
+        return [read().experts for read in reads]
+
+    decode(range(STEPS))
+    with stopwatch() as elapsed:
+        routes = decode(range(STEPS, 2 * STEPS))
+        seconds = elapsed() / STEPS
+    used = np.mean([len(np.unique(layer)) for experts in routes for layer in experts.swapaxes(0, 1)])
+    return seconds, float(used) / network.config.num_experts

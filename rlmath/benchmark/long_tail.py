@@ -1,0 +1,44 @@
+"""Rollouts of spread lengths against as many tokens in rollouts of one length."""
+
+from collections.abc import Iterator
+from unittest import mock
+
+import numpy as np
+
+from rlmath.benchmark.setup import Row, Setup, stopwatch
+from rlmath.model.policy import Policy
+from rlmath.rollout import make_sampler
+from rlmath.rollout.interface import Request, SamplingParams
+from rlmath.rollout.scheduler import Sample
+from rlmath.rollout.transcripts import Transcripts
+
+
+def run(setup: Setup) -> Iterator[Row]:
+    policy, requests = setup.load(), setup.requests(setup.size(128), 8)
+    shortest, longest = setup.size(64), setup.size(2048)
+    spread = np.random.default_rng(0).integers(shortest, longest + 1, (len(requests), 8))
+    # Through every size of graph, so that neither side pays for compiling.
+    _tokens_per_second(policy, requests, 1 + spread // 64, longest)
+    uneven, even = (
+        _tokens_per_second(policy, requests, lengths, longest)
+        for lengths in (spread, np.full_like(spread, spread.mean()))
+    )
+    yield {"spread_tokens_per_s": uneven, "equal_tokens_per_s": even, "share": uneven / even}
+
+
+def _tokens_per_second(policy: Policy, requests: list[Request], lengths: np.ndarray, limit: int) -> float:
+    class Scripted(Transcripts):
+        """Random weights do not stop by themselves. The scheduler learns of each end only when it comes."""
+
+        ends = np.zeros(1 + lengths.size, np.int64)
+
+        def start(self, sample: Sample) -> None:
+            super().start(sample)
+            self.ends[sample.slot] = lengths[sample.group.request.seed[0], sample.index]
+
+        def have_ended(self, slots: np.ndarray) -> np.ndarray:
+            return self.lengths[slots] == self.ends[slots]
+
+    with mock.patch("rlmath.rollout.engine.Transcripts", Scripted), stopwatch() as elapsed:
+        groups = make_sampler(policy).sample(requests, SamplingParams(limit))
+        return sum(len(rollout.tokens) for group in groups for rollout in group) / elapsed()

@@ -1,0 +1,57 @@
+"""How far the engine and the stock model, in bf16, are from an fp32 pass that replays their own experts."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from rlmath.benchmark.setup import Row, Setup
+from rlmath.model.batch import Batch
+from rlmath.model.kimi import KimiLinear
+from rlmath.model.policy import Policy
+from rlmath.rollout import make_sampler
+from rlmath.rollout.interface import Rollout, SamplingParams
+
+
+def run(setup: Setup) -> Iterator[Row]:
+    policy = setup.load()
+    first = make_sampler(policy).sample(setup.requests(2, 2), SamplingParams(setup.size(64)))[0]
+    policy.network(Batch.pack(first, setup.device)).logprobs.mean().backward()
+    torch.optim.AdamW([p for p in policy.network.parameters() if p.requires_grad], lr=1e-3).step()
+
+    rollouts = make_sampler(policy).sample(setup.requests(1, 1), SamplingParams(setup.size(4096)))[0]
+    ours, stock = _error(policy, rollouts), _error(policy, [_through_stock(policy, r) for r in rollouts])
+    assert policy.adapter is not None
+    with policy.adapter.disable_adapter():
+        moved = _error(policy, rollouts)
+    yield {
+        "tokens": sum(len(rollout.tokens) for rollout in rollouts),
+        "engine_error": ours,
+        "stock_error": stock,
+        "ratio": ours / stock if stock else None,
+        "moved_by_update": moved,
+    }
+
+
+@torch.no_grad()
+def _error(policy: Policy, rollouts: list[Rollout]) -> float:
+    # It widens each weight as it comes to it, so the model stays in bf16.
+    exact = KimiLinear(policy.stock, torch.float32)(Batch.pack(rollouts, policy.network.device)).logprobs
+    return float(np.abs(np.concatenate([r.logprobs for r in rollouts]) - exact.cpu().numpy()).mean())
+
+
+@torch.no_grad()
+def _through_stock(policy: Policy, rollout: Rollout) -> Rollout:
+    """The same tokens, with the log-probs and the experts of Transformers' forward pass."""
+    chosen: list[torch.Tensor] = []
+    routers = [layer.mlp.gate for layer in policy.stock.model.layers if hasattr(layer.mlp, "experts")]
+    hooks = [router.register_forward_hook(lambda _, __, out: chosen.append(out[2])) for router in routers]
+    tokens = torch.tensor(rollout.prompt + rollout.tokens, device=policy.network.device)
+    with policy.network.autocast():
+        logits = policy.stock(tokens[None, :-1], use_cache=False).logits[0, len(rollout.prompt) - 1 :]
+    for hook in hooks:
+        hook.remove()
+    logprobs = logits.float().log_softmax(-1).gather(1, tokens[len(rollout.prompt) :, None])[:, 0]
+    experts = torch.stack(chosen, dim=1).cpu().numpy()
+    return dataclasses.replace(rollout, logprobs=logprobs.cpu().numpy(), experts=experts)

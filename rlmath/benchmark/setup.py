@@ -1,0 +1,119 @@
+"""What the parts share: the model's shape, prompts for it, and clocks."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlmath.config import LoraSpec, ModelSpec
+from rlmath.model.policy import Policy, load_policy, resolve_dtype
+from rlmath.model.source import resolve_model
+from rlmath.rollout.interface import Request
+
+Row = dict[str, Any]
+LORA = LoraSpec(rank=16, targets=["q_proj", "k_proj", "v_proj", "o_proj"])
+MLA_LAYERS = (3, 7, 11, 15, 19, 23, 26)
+# The other sizes are Transformers' defaults, which are the released model's.
+RELEASED = {
+    "vocab_size": 163840,
+    "layer_types": ["full_attention" if index in MLA_LAYERS else "linear_attention" for index in range(27)],
+}
+TINY = {
+    "vocab_size": 512,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "moe_intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_heads": 2,
+    "linear_head_dim": 16,
+    "num_attention_heads": 2,
+    "kv_lora_rank": 16,
+    "num_experts": 4,
+    "num_experts_per_token": 2,
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    tiny: bool = False
+    """A dry run, which also works on a CPU. Its figures mean nothing."""
+    fp8: bool = False
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return TINY if self.tiny else RELEASED
+
+    def size(self, full: int) -> int:
+        return min(full, full.bit_length() // 2) if self.tiny and full > 1 else full
+
+    def load(self, lora: LoraSpec | None = LORA, **changes: Any) -> Policy:
+        source = resolve_model(ModelSpec(config=self.config | changes))
+        return load_policy(source, lora, resolve_dtype("auto", self.device), self.device, train=bool(lora))
+
+    def prompt_lengths(self, count: int) -> list[int]:
+        """About those of grade-school problems in a chat template."""
+        return np.random.default_rng(0).integers(60, 140, count).tolist()
+
+    def requests(self, prompts: int, samples: int) -> list[Request]:
+        random = np.random.default_rng(0)
+        return [
+            Request(random.integers(self.config["vocab_size"], size=length).tolist(), samples, (index,))
+            for index, length in enumerate(self.prompt_lengths(prompts))
+        ]
+
+
+@contextmanager
+def stopwatch() -> Iterator[Callable[[], float]]:
+    """Yields a function that gives the seconds so far, once the GPU has caught up."""
+
+    def now() -> float:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    start = now()
+    yield lambda: now() - start
+
+
+def graph_seconds(work: Callable[[], object], repeats: int = 15) -> float:
+    """The median time of `work` as a CUDA graph."""
+    work()
+    if not torch.cuda.is_available():
+        with stopwatch() as elapsed:
+            work()
+            return elapsed()
+    graph, times = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        work()
+    for _ in range(repeats):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1000)
+    return statistics.median(times)
+
+
+def copy_bandwidth(setup: Setup) -> float:
+    """Bytes read and written a second."""
+    source = torch.randn(2**10 if setup.tiny else 2**29, device=setup.device)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / min(_eager_seconds(lambda: target.copy_(source)) for _ in range(3))
+
+
+def _eager_seconds(work: Callable[[], object], repeats: int = 20) -> float:
+    with stopwatch() as elapsed:
+        for _ in range(repeats):
+            work()
+        return elapsed() / repeats

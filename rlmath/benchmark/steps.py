@@ -1,0 +1,143 @@
+"""Whole GRPO steps with LoRA: `rlmath train`, and stock TRL on the same model, prompts and reward."""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+
+from rlmath.benchmark.setup import LORA, Row, Setup, stopwatch
+from rlmath.model.memory import GIB
+from rlmath.train import train
+from rlmath.train.folder import RunFolder
+
+PROMPTS, SAMPLES, TOKENS = 32, 8, 256
+
+
+def even_tokens(completion_ids: list[list[int]], log_metric: Callable[..., None], **_: Any) -> list[float]:
+    """Random weights never answer right, and would get no gradient from the verifier."""
+    log_metric("held_gib", torch.cuda.memory_allocated() / GIB)
+    return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def ours(setup: Setup) -> Iterator[Row]:
+    """The first step, which compiles, is left out."""
+    yield _summarize(_train(setup, PROMPTS, SAMPLES, TOKENS, steps=3)[1:])
+
+
+def memory_over_time(setup: Setup) -> Iterator[Row]:
+    rows = _train(setup, PROMPTS, SAMPLES, TOKENS, steps=setup.size(20))
+    yield _summarize(rows[1:]) | {"held_gib": [round(row["held_gib"], 3) for row in rows]}
+
+
+def many_long_rollouts(setup: Setup) -> Iterator[Row]:
+    yield _summarize(_train(setup, PROMPTS, SAMPLES, 4096, steps=1))
+
+
+def longest_rollouts(setup: Setup) -> Iterator[Row]:
+    """Two, since one alone has nothing to be compared with, and so no gradient."""
+    yield _summarize(_train(setup, 1, 2, 32768, steps=1))
+
+
+def _summarize(rows: list[dict[str, float]]) -> Row:
+    mean = {key: fmean(row[key] for row in rows) for key in rows[-1] if key in rows[0]}
+    return {
+        "rollouts_s": mean["time/sample"],
+        "update_s": mean["time/update"],
+        "step_s": mean["time/sample"] + mean["time/score"] + mean["time/update"],
+        "mean_tokens": mean["length/mean"],
+        "longest": mean["length/max"],
+        "logprob_gap": mean["logprob_gap/mean"],
+        "peak_gib": torch.cuda.max_memory_allocated() / GIB,
+    }
+
+
+def _problems(setup: Setup) -> list[str]:
+    """The tokenizer reads a byte as a token."""
+    random = np.random.default_rng(0)
+    return [
+        "".join(random.choice(list("abcdefghijklmnopqrstuvwxyz"), n)) for n in setup.prompt_lengths(PROMPTS)
+    ]
+
+
+def _train(setup: Setup, prompts: int, samples: int, tokens: int, steps: int) -> list[dict[str, float]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        data, recipe = Path(scratch, "problems.json"), Path(scratch, "recipe.yaml")
+        data.write_text(json.dumps([{"problem": text, "answer": "0"} for text in _problems(setup)]))
+        settings = {
+            "out": f"{scratch}/run",
+            "steps": steps,
+            "model": {"config": setup.config, "lora": LORA.model_dump()},
+            "data": {"train": str(data), "instruction": ""},
+            "rollout": {
+                "prompts": setup.size(prompts),
+                "samples": samples,
+                "max_new_tokens": setup.size(tokens),
+            },
+            "learner": {"micro_batch_tokens": 32768},
+            "rewards": f"{__name__}:even_tokens",
+        }
+        recipe.write_text(yaml.safe_dump(settings))
+        return RunFolder(train(recipe, [])).read_metrics()[1:]
+
+
+def stock_trl(setup: Setup) -> Iterator[Row]:
+    """The first step, which compiles, is left out."""
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    from rlmath.kernels.backend import use_fla
+
+    # TRL gets our kernel configurations for fla, without which it would tune for many minutes.
+    use_fla(torch.empty(0, dtype=torch.bfloat16, device=setup.device))
+    # cuDNN's attention plans anew for each length, and is slower here.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    policy, generating, stepping = setup.load(), [], []
+    rollouts = setup.size(PROMPTS) * SAMPLES
+    micro_batch = min(32, rollouts)
+
+    class Timed(GRPOTrainer):
+        def _generate(self, *args: Any, **kwargs: Any) -> Any:
+            with stopwatch() as elapsed:
+                result = super()._generate(*args, **kwargs)
+                generating.append(elapsed())
+            return result
+
+        def training_step(self, *args: Any, **kwargs: Any) -> Any:
+            with stopwatch() as elapsed:
+                loss = super().training_step(*args, **kwargs)
+                stepping.append(elapsed())
+            return loss
+
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = GRPOConfig(
+            output_dir=scratch,
+            max_steps=2,
+            num_generations=SAMPLES,
+            max_completion_length=setup.size(TOKENS),
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=rollouts // micro_batch,
+            beta=0,
+            bf16=setup.device.type == "cuda",
+            use_cpu=setup.device.type == "cpu",
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        Timed(
+            policy.adapter,
+            even_tokens,
+            arguments,
+            Dataset.from_dict({"prompt": _problems(setup)}),
+            processing_class=policy.source.tokenizer,
+        ).train()
+    yield {
+        "rollouts_s": generating[-1],
+        "step_s": sum(stepping[-arguments.gradient_accumulation_steps :]),
+        "peak_gib": torch.cuda.max_memory_allocated() / GIB,
+    }

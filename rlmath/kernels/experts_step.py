@@ -1,0 +1,144 @@
+"""One decoding step of the routed experts. Its cost is reading their matrices, which it does once each."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from rlmath.kernels.backend import tile, tl, triton, use_triton
+from rlmath.kernels.experts import apply_experts
+from rlmath.kernels.fp8 import Matrices
+from rlmath.kernels.routing import Routes, Rule, route, route_triton
+
+
+class Tiling(NamedTuple):
+    pairs: int
+    outputs: int
+    row_bytes: int
+    warps: int
+    stages: int
+
+
+def choose_tiling(pairs_per_expert: float, gated: bool) -> Tiling:
+    # Two matrices in flight get half the tile each, to fit the shared memory of smaller cards.
+    return Tiling(16 if pairs_per_expert <= 4 else 32, 64, 128 if gated else 256, warps=4, stages=4)
+
+
+def experts_step(
+    x: Tensor, logits: Tensor, bias: Tensor, rule: Rule, gate_up: Matrices, down: Matrices, shared: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns the routed experts' output plus `shared`, and the experts chosen."""
+    if use_triton(x.device):
+        routes = route_triton(logits, bias, rule)
+        return experts_step_triton(x, routes, gate_up, down, shared), routes.chosen
+    chosen, weights = route(logits, bias, rule)
+    return apply_experts(x, chosen, weights, gate_up, down) + shared, chosen
+
+
+def experts_step_triton(
+    x: Tensor, routes: Routes, gate_up: Matrices, down: Matrices, shared: Tensor
+) -> Tensor:
+    pairs = _project(_project(x.contiguous(), routes, gate_up, gated=True), routes, down, gated=False)
+    (tokens, width), total, block = x.shape, x.new_empty(x.shape), 512
+    _combine_kernel[(tokens, triton.cdiv(width, block))](
+        pairs, shared.contiguous(), total, WIDTH=width, ACTIVE=routes.chosen.shape[1], BLOCK=block
+    )
+    return total
+
+
+def _project(inputs: Tensor, routes: Routes, matrices: Matrices, gated: bool) -> Tensor:
+    (experts, rows, width), (tokens, active) = matrices.weight.shape, routes.chosen.shape
+    outputs, tiling = rows // 2 if gated else rows, choose_tiling(tokens * active / experts, gated)
+    result, block_out = inputs.new_empty(tokens * active, outputs), min(tiling.outputs, tile(outputs))
+    element_bytes = max(matrices.weight.element_size(), inputs.element_size() // 2)
+    _project_kernel[(triton.cdiv(outputs, block_out), len(routes.used))](
+        inputs,
+        *matrices,
+        *routes[1:],
+        result,
+        tokens,
+        EXPERTS=experts,
+        IN=width,
+        OUT=outputs,
+        ACTIVE=active,
+        GATED=gated,
+        BLOCK_IN=min(tiling.row_bytes // element_bytes, tile(width)),
+        BLOCK_OUT=block_out,
+        BLOCK_PAIRS=tiling.pairs,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+    return result
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _project_kernel(
+    inputs: tl.tensor,
+    matrices: tl.tensor,
+    scales: tl.tensor,
+    weights: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    used: tl.tensor,
+    result: tl.tensor,
+    tokens: tl.tensor,
+    EXPERTS: tl.constexpr,
+    IN: tl.constexpr,
+    OUT: tl.constexpr,
+    ACTIVE: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+    BLOCK_OUT: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
+) -> None:
+    """Streams BLOCK_OUT rows of one expert's matrix past the pairs that chose it.
+
+    GATED reads a token's input and writes the pair's weighted SwiGLU; otherwise both sides are the pair's.
+    """
+    if tl.program_id(1) >= tl.load(counts + EXPERTS):
+        return
+    expert = tl.load(used + tl.program_id(1))
+    outs = tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)[:, None]
+    first_row = expert.to(tl.int64) * (2 if GATED else 1) * OUT
+    rows, count = matrices + first_row * IN + outs * IN, tl.load(counts + expert)
+    for start in range(0, count, BLOCK_PAIRS):
+        places = start + tl.arange(0, BLOCK_PAIRS)[None, :]
+        is_pair = places < count
+        pairs = tl.load(members + expert * tokens + places, is_pair, other=0)
+        columns = inputs + (pairs // ACTIVE if GATED else pairs) * IN
+        total = tl.zeros([BLOCK_OUT, BLOCK_PAIRS], tl.float32)
+        up = tl.zeros([BLOCK_OUT, BLOCK_PAIRS], tl.float32)
+        for offset in range(0, IN, BLOCK_IN):
+            ins = offset + tl.arange(0, BLOCK_IN)
+            x = tl.load(columns + ins[:, None], is_pair & (ins[:, None] < IN), other=0.0)
+            inside = (outs < OUT) & (ins[None, :] < IN)
+            block = tl.load(rows + ins[None, :], inside, other=0.0)
+            total = tl.dot(block.to(x.dtype), x, total, input_precision="ieee")
+            if GATED:
+                block = tl.load(rows + OUT * IN + ins[None, :], inside, other=0.0)
+                up = tl.dot(block.to(x.dtype), x, up, input_precision="ieee")
+        if scales is not None:
+            total *= tl.load(scales + first_row + outs, outs < OUT)
+            if GATED:
+                up *= tl.load(scales + first_row + OUT + outs, outs < OUT)
+        if GATED:
+            total *= tl.sigmoid(total) * up * tl.load(weights + pairs)
+        tl.store(result + pairs * OUT + outs, total, (outs < OUT) & is_pair)
+
+
+@triton.jit()
+def _combine_kernel(
+    pairs: tl.tensor,
+    shared: tl.tensor,
+    total: tl.tensor,
+    WIDTH: tl.constexpr,
+    ACTIVE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    x = tl.load(shared + token * WIDTH + column, inside).to(tl.float32)
+    for choice in tl.static_range(ACTIVE):
+        x += tl.load(pairs + (token * ACTIVE + choice) * WIDTH + column, inside).to(tl.float32)
+    tl.store(total + token * WIDTH + column, x, inside)

@@ -1,0 +1,37 @@
+"""How many layers can keep their activations for the backward pass, in the memory that is free now."""
+
+import torch
+from transformers import KimiLinearConfig
+
+from rlmath.kernels.logprobs import CHUNK_ELEMENTS
+from rlmath.model.network import Network
+
+# The rest is lost to fragmentation.
+USABLE_SHARE = 0.85
+
+
+def layers_that_fit(network: Network, config: KimiLinearConfig, tokens: int) -> int:
+    device, layers = network.device, config.num_hidden_layers
+    if device.type != "cuda":
+        return layers
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free = USABLE_SHARE * (torch.cuda.mem_get_info(device)[0] + cached)
+
+    trained = [p for p in network.parameters() if p.requires_grad]
+    # Gradients and Adam's moments may not exist yet. Each layer also keeps a cast of its trained weights.
+    training = 14 * sum(getattr(p, "_local_tensor", p).numel() for p in trained)
+    logits = 4 * 4 * min(CHUNK_ELEMENTS, tokens * config.vocab_size)
+    widened_experts = 4 * config.num_experts * config.moe_intermediate_size * config.hidden_size
+    inputs = layers * tokens * 4 * config.hidden_size
+    layer = tokens * kept_bytes(config) * network.dtype.itemsize // 2
+    # A layer's backward pass needs as much again as it kept.
+    spare = free - training - max(logits, widened_experts) - inputs - layer
+    return min(layers, max(0, int(spare // layer)))
+
+
+def kept_bytes(config: KimiLinearConfig) -> int:
+    """A bound on what one token leaves in one layer, in bf16."""
+    kda = 52 * config.linear_num_heads * max(128, config.linear_head_dim)
+    mla = 14 * config.num_attention_heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
+    sparse = (config.num_experts_per_tok + 1) * (12 * config.moe_intermediate_size + 2 * config.hidden_size)
+    return max(kda, mla) + max(sparse, 8 * config.intermediate_size) + 16 * config.hidden_size

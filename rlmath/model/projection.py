@@ -1,0 +1,47 @@
+"""Linear layers and their adapters, as few matrix products as possible."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rlmath.model.lora import low_rank_updates
+
+
+class Projection:
+    """Layers that read the same input, side by side, with the weights that they have now."""
+
+    def __init__(self, dtype: torch.dtype, *layers: Any) -> None:
+        self.widths = [len(layer.weight) for layer in layers]
+        self.weight = _join([layer.weight for layer in layers]).to(dtype)
+        self.bias = self.down = self.up = None
+        if any(layer.bias is not None for layer in layers):
+            biases = [x.weight.new_zeros(len(x.weight)) if x.bias is None else x.bias for x in layers]
+            self.bias = _join([bias.to(dtype) for bias in biases])
+        downs, ups, before = [], [], 0
+        for layer, width in zip(layers, self.widths, strict=True):
+            for down, up in low_rank_updates(layer):
+                after = len(self.weight) - before - width
+                downs.append(down)
+                ups.append(F.pad(up, (0, 0, before, after)) if before or after else up)
+            before += width
+        if downs:
+            self.down, self.up = _join(downs).to(dtype), _join(ups, dim=1).to(dtype)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.down is None or self.up is None:
+            return F.linear(x, self.weight, self.bias)
+        # Added before the product is rounded to bf16. Afterwards, a small update would round to nothing.
+        return F.linear(F.linear(x, self.down), self.up, self.bias).addmm_(x, self.weight.T)
+
+    def split(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self(x).split(self.widths, dim=1)
+
+
+def project(x: Tensor, layer: Any) -> Tensor:
+    return Projection(x.dtype, layer)(x)
+
+
+def _join(parts: list[Tensor], dim: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)

@@ -1,0 +1,63 @@
+"""Measures rlmath at the released 48B shape, with random weights and no download. See docs/performance.md."""
+
+import argparse
+import json
+import os
+import pkgutil
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+PARTS = {
+    "kda": "kda:run",
+    "decode": "decoding:against_the_floor",
+    "context": "decoding:against_context",
+    "step": "steps:ours",
+    "trl": "steps:stock_trl",
+    "tail": "long_tail:run",
+    "parity": "parity:run",
+    "flat": "steps:memory_over_time",
+    "many": "steps:many_long_rollouts",
+    "longest": "steps:longest_rollouts",
+}
+
+
+def run_part(part: str, out: Path, tiny: bool, fp8: bool) -> None:
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+    from rlmath.benchmark.setup import Setup
+
+    rows = []
+    for row in pkgutil.resolve_name(f"rlmath.benchmark.{PARTS[part]}")(Setup(tiny, fp8)):
+        print(part, {key: round(x, 4) if isinstance(x, float) else x for key, x in row.items()}, flush=True)
+        rows.append(row)
+    results = json.loads(out.read_text()) if out.exists() else {}
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    label = " ".join([part, *(["fp8"] if fp8 else []), *(["tiny"] if tiny else [])])
+    versions = {name: version(name) for name in ("torch", "triton", "fla-core", "transformers", "trl")}
+    results.setdefault(card, {})[label] = {"versions": versions, "rows": rows}
+    out.write_text(json.dumps(results, indent=2) + "\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    parser.add_argument("--out", type=Path, default=Path("benchmark.json"), help="results are added to it")
+    parser.add_argument("--fp8", action="store_true", help="store the routed experts in FP8")
+    parser.add_argument("--tiny", action="store_true", help="a dry run, which also works on a CPU")
+    arguments = parser.parse_args()
+    if not (arguments.tiny or torch.cuda.is_available()):
+        parser.error("this needs a GPU, or --tiny")
+    if len(arguments.parts) == 1:
+        return run_part(arguments.parts[0], arguments.out, arguments.tiny, arguments.fp8)
+    # A process for each part, so that each starts with an empty GPU.
+    flags = [f"--out={arguments.out}", *(f"--{flag}" for flag in ("fp8", "tiny") if vars(arguments)[flag])]
+    runs = [subprocess.run([sys.executable, __file__, part, *flags]) for part in arguments.parts]
+    sys.exit(max(abs(run.returncode) for run in runs))
+
+
+if __name__ == "__main__":
+    main()
