@@ -1,5 +1,6 @@
 """Writes that a crash cannot leave half done."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -31,6 +32,16 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         ) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def explain_full_disk(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UserError(f"The disk is full. Make room, and run again to resume {folder}.") from error
 
 
 def shared_folder(path: Path, writes: bool) -> AbstractContextManager[Path]:

@@ -33,7 +33,12 @@ def export(checkpoint: str, folder: Path) -> str:
     # The dtype that the weights were stored in, so that they are rounded once at most.
     dtype = torch.bfloat16 if source.config.dtype == torch.bfloat16 else torch.float32
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    check_loadable(source, None, dtype, device, train=False)
+    try:
+        check_loadable(source, None, dtype, device, train=False)
+    except UserError:
+        # A fully fine-tuned model is fp32, and may fit only in host memory.
+        device = torch.device("cpu")
+        check_loadable(source, None, dtype, device, train=False)
     policy = load_policy(source, None, dtype, device, train=False)
 
     instruction = source.manifest.instruction if source.manifest else DEFAULT_INSTRUCTION

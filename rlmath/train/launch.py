@@ -12,7 +12,7 @@ from rlmath.model.memory import Footprint, explain_out_of_memory
 from rlmath.model.policy import Policy, check_loadable, load_policy, load_sharded_policy, resolve_dtype
 from rlmath.model.source import ModelSource, resolve_model
 from rlmath.model.threads import threads_for
-from rlmath.train.atomic import shared_folder
+from rlmath.train.atomic import explain_full_disk, shared_folder
 from rlmath.train.folder import RunFolder
 from rlmath.train.inputs import load_inputs
 from rlmath.train.loop import Loop
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
     "learner.activation_checkpointing=true, and run again to resume."
 )
 def launch(recipe: Recipe) -> None:
-    with join_processes() as mesh:
+    with explain_full_disk(recipe.out), join_processes() as mesh:
         _run(recipe, mesh)
 
 

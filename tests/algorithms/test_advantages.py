@@ -2,9 +2,12 @@ from statistics import mean, stdev
 
 import pytest
 import torch
+from datasets import Dataset
+from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 
 from rlmath.algorithms import advantages
 from rlmath.algorithms.control import Caution
+from tests.helpers import TINY_LLAMA, make_policy
 
 NAN = torch.nan
 REWARDS = [[1, 0, 0, 0.5], [1, 1, 1, 1], [1, NAN, 0, 0], [NAN, NAN, NAN, 1], [NAN] * 4]
@@ -23,6 +26,36 @@ def test_an_estimator_follows_its_definition_among_the_samples_that_have_a_rewar
 
     actual = getattr(advantages, name)(advantages.AdvantageInputs(torch.tensor(REWARDS), torch.ones(5, 4)))
     torch.testing.assert_close(actual, torch.tensor([[expected(g, i) for i in range(4)] for g in REWARDS]))
+
+
+@pytest.mark.parametrize(
+    ("name", "trainer_class", "config_class", "options"),
+    [
+        ("group_normalized", GRPOTrainer, GRPOConfig, {"scale_rewards": "group"}),
+        ("group_centered", GRPOTrainer, GRPOConfig, {"scale_rewards": "none"}),
+        ("leave_one_out", RLOOTrainer, RLOOConfig, {}),
+    ],
+)
+def test_an_estimator_matches_trl_s(name, trainer_class, config_class, options, tmp_path):
+    rewards = torch.tensor([[1, 0, 0, 0.5], [1, 1, 1, 1], [-2, 0.3, 0, 7]])
+    policy, rows = make_policy(TINY_LLAMA), [{"prompt": "1"}] * 12
+    settings = {
+        "num_generations": 4,
+        "per_device_train_batch_size": 12,
+        "max_completion_length": 2,
+        "beta": 0,
+    }
+    trainer = trainer_class(
+        policy.stock,
+        reward_funcs=lambda **_: rewards.flatten().tolist(),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=policy.source.tokenizer,
+        args=config_class(tmp_path, use_cpu=True, bf16=False, **settings, **options),
+    )
+    trainer.model.train()
+    theirs = trainer._generate_and_score_completions(rows)["advantages"]
+    ours = getattr(advantages, name)(advantages.AdvantageInputs(rewards, torch.ones(3, 4)))
+    torch.testing.assert_close(ours.flatten(), theirs)
 
 
 def test_gae_on_worked_numbers():

@@ -56,6 +56,9 @@ if __name__ == "__main__":
     for shards, recipe, overrides in json.loads(Path(sys.argv[1]).read_text()):
         os.environ["ACCELERATE_USE_FSDP"] = launched_with if shards else "false"
         AcceleratorState._reset_state()
+        # On GPUs, each process recomputes as many layers as its own memory demands.
+        if os.environ["RANK"] == "1":
+            overrides.append("learner.activation_checkpointing=false")
         with (
             patch("rlmath.train.inputs._check_batch", create=True),
             patch("rlmath.train.recorder.write_report"),

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -8,10 +9,11 @@ from accelerate import Accelerator
 
 from rlmath.config import LoraSpec, OptimizerSpec
 from rlmath.errors import UserError
+from rlmath.model.batch import Batch
 from rlmath.recipe import load_recipe
 from rlmath.rollout import make_sampler
 from rlmath.rollout.interface import Request, SamplingParams
-from rlmath.train.batching import Example, split_by_tokens
+from rlmath.train.batching import Batcher, Example, split_by_tokens
 from rlmath.train.learner import Learner
 from rlmath.train.objective import load_objective
 from rlmath.train.trainee import schedule
@@ -90,6 +92,50 @@ def test_an_example_that_does_not_count_might_as_well_be_absent(recipe):
     masked = grad_norm(lambda examples: [*examples[:3], dataclasses.replace(examples[3], counts=False)])
     assert masked == pytest.approx(grad_norm(lambda examples: examples[:3]), rel=1e-5)
     assert masked != pytest.approx(grad_norm(lambda examples: examples), rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "advantages", "rollouts_run"),
+    [
+        *[([f"algorithm.name={name}"], (1, 0, -1, 0), 2) for name in ("grpo", "dr_grpo", "cispo", "rloo")],
+        (["algorithm.name=gspo", "algorithm.minibatches=1"], (1, 0, -1, 0), 2),
+        (["algorithm.kl_coef=0.1"], (1, 0, -1, 0), 4),
+        (["algorithm.loss=k15"], (1, 0, -1, 0), 4),
+        (["algorithm.target_kl=10"], (1, 0, -1, 0), 4),
+        ([], (0, 0, 0, 0), 4),
+    ],
+)
+def test_skipping_rollouts_with_no_advantage_changes_no_gradient(recipe, overrides, advantages, rollouts_run):
+    def update(skips):
+        policy = make_policy(TINY_LLAMA)
+        examples = make_examples(policy, advantages)
+        learner = make_learner(policy, recipe, ["algorithm.kl_coef=0", "algorithm.epochs=2", *overrides])
+        if not skips:
+            learner.objective = dataclasses.replace(learner.objective, needs_advantage=False)
+        with patch.object(Batch, "pack", wraps=Batch.pack) as pack:
+            metrics = learner.update(examples, step=1)
+        sizes = {len(call.args[0]) for call in pack.call_args_list}
+        return sizes, metrics, [state["exp_avg"] for state in learner.trainee.optimizer.state.values()]
+
+    (sizes, metrics, moments), (all_sizes, all_metrics, all_moments) = update(True), update(False)
+    assert (sizes, all_sizes) == ({rollouts_run}, {4})
+    torch.testing.assert_close(moments, all_moments, rtol=1e-4, atol=1e-6)
+    assert metrics["loss"] == pytest.approx(all_metrics["loss"], abs=1e-5)
+    assert metrics.keys() == all_metrics.keys() and np.isfinite(list(metrics.values())).all()
+
+
+def test_mini_batches_cover_a_step_evenly_however_it_is_shared_out(recipe):
+    batcher = Batcher(make_policy(TINY_LLAMA).network, load_recipe(recipe, ["algorithm.minibatches=2"]))
+
+    def deal(places):
+        examples = [Example(None, 0, None, place) for place in places]
+        return [[example.place for example in hand] for hand in batcher.minibatches(examples, 2, step=1)]
+
+    hands = deal(range(12))
+    assert sorted(hands[0] + hands[1]) == sorted(hands[2] + hands[3]) == list(range(12))
+    assert hands[0] not in hands[2:]
+    assert deal(range(4, 8)) == [[place for place in hand if 4 <= place < 8] for hand in hands]
+    assert [len(hand) for hand in deal(range(4, 8))] == [2] * 4
 
 
 @pytest.mark.parametrize(("target", "updates"), [(1e-9, 1), (1e9, 3)])

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import socket
@@ -6,9 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from rlmath.errors import UserError
 from rlmath.train import train
+from tests.helpers import make_policy
 
 
 @pytest.mark.parametrize(
@@ -72,3 +75,28 @@ def test_the_command_prints_one_line_and_no_traceback(recipe, override, message,
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert line.startswith("Error: ") and message in line
+
+
+class LeavesAMark:
+    def __reduce__(self):
+        return Path.touch, (Path("ran").resolve(),)
+
+
+def test_a_model_folder_runs_neither_its_own_code_nor_a_pickle_s(recipe):
+    make_policy().save(Path("base"), "")
+    Path("base/rlmath.json").unlink()
+    Path("base/custom.py").write_text(f"open({str(Path('ran').resolve())!r}, 'w')\n")
+    classes = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
+    for file, auto_map in (
+        ("config", classes),
+        ("tokenizer_config", {"AutoTokenizer": ["custom.Tokenizer", None]}),
+    ):
+        path = Path(f"base/{file}.json")
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"auto_map": auto_map}))
+    assert (train(recipe, ["model.path=base", "steps=1"]) / "model").exists()
+
+    Path("base/model.safetensors").unlink()
+    torch.save({"lm_head.weight": LeavesAMark()}, "base/pytorch_model.bin")
+    with pytest.raises(UserError, match="Cannot load the weights"):
+        train(recipe, ["model.path=base", "out=pickled"])
+    assert not Path("ran").exists()

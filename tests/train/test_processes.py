@@ -14,7 +14,12 @@ import torch
 from accelerate.commands.launch import _validate_launch_command, launch_command_parser
 from safetensors.torch import load_file
 
+from rlmath.config import ModelSpec
 from rlmath.errors import UserError
+from rlmath.model.memory import GIB, Footprint
+from rlmath.model.policy import check_loadable
+from rlmath.model.source import resolve_model
+from rlmath.model.weights import skeleton
 from rlmath.train import train
 from tests.helpers import WIDE_KIMI, relative_error
 from tests.train.ranks import observed_train
@@ -38,7 +43,7 @@ CASES = {
     "grpo-lora-filtered": (True, [LORA, *FILTERED, "algorithm.kl_coef=0"]),
     "ppo-llama": (True, [*PPO, LLAMA, "algorithm.epochs=1"]),
     "ppo-empty": (True, [*EMPTY, "algorithm.target_kl=10"]),
-    "ppo-lora": (True, [*PPO, LORA, "algorithm.epochs=1"]),
+    "ppo-lora": (True, [*PPO, LORA, "algorithm.epochs=1", "learner.activation_checkpointing=true"]),
     "ddp-ppo": (False, [*PPO, *PTX, "algorithm.epochs=1"]),
     "ddp-lora-empty": (False, [*EMPTY, LORA]),
 }
@@ -49,6 +54,9 @@ def files(in_a_fresh_folder):
     Path("sums.csv").write_text("problem,answer\n1+1=,2\n10+23=,33\n4+4=,8\n100+201=,301\n")
     Path("one.csv").write_text("problem,answer\n2+5=,7\n")
     Path("picky.py").write_text(
+        "import os\n"
+        "def infinite_on_one_rank(inputs):\n"
+        "    return inputs.logprobs + (float('inf') if os.environ['RANK'] == '1' else 0)\n"
         "def picky(completion_ids, answer):\n"
         "    return [ids[0] / 256 * (gold == '33') for ids, gold in zip(completion_ids, answer)]\n"
     )
@@ -95,6 +103,9 @@ def test_two_ranks_train_evaluate_and_resume_as_one_process_does(recipe):
         ]
     warm = [*UNEVEN, "warm_start={data: sums.csv, steps: 3, batch_size: 2, learning_rate: 1.0e-3}", "steps=1"]
     plan += [(shards, str(recipe), [*warm, f"out=warm-{shards}"]) for shards in (True, False)]
+    plan.append(
+        (True, str(recipe), [*UNEVEN, "algorithm.loss=picky.py:infinite_on_one_rank", "steps=1", "out=inf"])
+    )
     Path("plan.json").write_text(json.dumps(plan))
     launch("fsdp2.yaml", "--num_processes", "2", "-m", "tests.train.ranks", "plan.json")
 
@@ -116,6 +127,10 @@ def test_two_ranks_train_evaluate_and_resume_as_one_process_does(recipe):
     assert first[0] > second[0] > 0
     assert 0 in seen("grpo-lora-filtered", 0)["passes"] + seen("grpo-lora-filtered", 1)["passes"]
     assert not any(seen("ppo-empty", 1)["passes"] + seen("ddp-lora-empty", 1)["passes"])
+
+    # The gradient is finite there, and neither optimizer has taken a step.
+    assert metrics("inf")[1]["grad_norm"] > 0
+    assert [seen("inf", rank)["elements"]["optimizer"] for rank in (0, 1)] == [0, 0]
 
     # Each step of this warm start sees all the data, so TRL's trainer under DDP is its oracle.
     sharded, trainer = (weights(f"warm-{shards}", "warm_start") for shards in (True, False))
@@ -187,6 +202,32 @@ def test_accelerate_reads_the_shipped_configs(config, processes, fsdp):
         fsdp,
         config == "ddp",
     )
+
+
+def test_the_fit_check_counts_shards_and_agrees_with_the_manual(data_dir, monkeypatch):
+    source = resolve_model(ModelSpec(path=str(data_dir / "kimi_linear"), random_weights=True))
+    free = {"meta": 140, "cpu": 1000}
+    monkeypatch.setattr("rlmath.model.memory.free_memory", lambda device: free[device.type] * GIB)
+
+    def check(**footprint):
+        check_loadable(source, None, torch.bfloat16, torch.device("meta"), footprint=Footprint(**footprint))
+
+    check(shards=16)
+    with pytest.raises(UserError, match=r"need 160\.1 GiB .* shard it over more processes"):
+        check(shards=8)
+    with pytest.raises(UserError, match=r"need 171\.6 GiB"):
+        check(shards=16, reference=True, critic=True)
+    free["cpu"] = 300
+    with pytest.raises(UserError, match=r"366\.0 GiB of host memory"):
+        check(shards=32)
+
+    gib, manual = skeleton(source.config).num_parameters() / GIB, (ROOT / "docs/scaling.md").read_text()
+    for shards in (8, 16, 32, 64):
+        sampling, updating = Footprint(shards=shards).sampling, Footprint(shards=shards).updating
+        assert (
+            f"| {shards} | {gib * sampling(torch.bfloat16):.1f} | {gib * updating(torch.bfloat16):.1f} |"
+            in manual
+        )
 
 
 @pytest.mark.parametrize(

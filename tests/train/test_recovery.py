@@ -3,8 +3,10 @@ import json
 import os
 import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+import torch
 
 from rlmath.errors import UserError
 from rlmath.train import train
@@ -64,6 +66,19 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(recipe, monkeypatch):
         train(recipe, ["checkpoint.keep=1"])
     assert checkpoints() == ["step-2"]
     assert final_weights(train(recipe)) == final_weights(train(recipe, ["out=whole"]))
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "The disk is full"),
+        (torch.OutOfMemoryError("CUDA out of memory."), "Lower learner.micro_batch_tokens"),
+    ],
+)
+def test_running_out_of_room_between_checkpoints_names_the_fix(recipe, error, message, monkeypatch):
+    monkeypatch.setattr(Learner, "update", Mock(side_effect=error))
+    with pytest.raises(UserError, match=message):
+        train(recipe)
 
 
 def test_the_best_checkpoint_outlasts_the_others():

@@ -11,7 +11,7 @@ from rlmath.train.experience import task_indices
 from rlmath.train.folder import RunFolder
 from rlmath.train.learner import Learner
 from tests.helpers import TINY_KIMI, make_policy
-from tests.train.runs import KIMI, LLAMA, PPO, WARM_START, metrics, weights, write_recipe
+from tests.train.runs import KIMI, LLAMA, WARM_START, metrics, weights, write_recipe
 
 
 def test_a_run_folder_holds_what_the_manual_says(tmp_path, capsys):
@@ -38,16 +38,14 @@ def test_a_run_folder_holds_what_the_manual_says(tmp_path, capsys):
 @pytest.mark.parametrize(
     "overrides",
     [
-        [],
         ["model.lora.rank=2", WARM_START],
         [LLAMA, WARM_START, "algorithm.minibatches=2"],
-        PPO,
-        [*PPO, "model.lora.rank=2"],
         KIMI,
     ],
-    ids=["full", "lora", "llama", "ppo", "ppo-lora", "kimi"],
+    ids=["lora", "llama", "kimi"],
 )
 def test_a_run_that_dies_while_saving_resumes_to_the_same_bits(recipe, overrides, monkeypatch):
+    """The set-ups that test_kills.py leaves out."""
     whole = train(recipe, [*overrides, "out=whole"])
     save = Learner.save
 
