@@ -34,6 +34,12 @@ class Policy:
     base_fingerprint: str
     sharding: Sharding | None = None
 
+    def checkpoint_activations(self) -> None:
+        """In the network, and in the copies that are made of it later."""
+        self.network.checkpoint_activations()
+        if self.sharding:
+            self.sharding.outline.checkpoint_activations()
+
     def save(self, folder: Path, instruction: str) -> None:
         """Writes a folder that stock Transformers opens or, under LoRA, that stock PEFT does.
 

@@ -29,7 +29,7 @@ class Sharding:
         _share_buffers(network, device)
         weights = {name: p.detach() for name, p in network.named_parameters() if p.requires_grad}
         # FSDP's modules cannot be copied, so copies start from this.
-        self._outline = outline(network)
+        self.outline = outline(network)
         self._shard(network)
         for name in list(weights):
             weight, shard = weights.pop(name), network.get_parameter(name).detach()
@@ -38,7 +38,7 @@ class Sharding:
 
     def copy(self, make: Callable[[Network], M], prefix: str = "") -> M:
         """`make(network)`, sharded. Its copied weights are named with `prefix`; new ones start at zero."""
-        twin = make(self._outline)
+        twin = make(self.outline)
         self._shard(twin)
         weights = {prefix + name: p for name, p in self.network.named_parameters()}
         for name, parameter in twin.named_parameters():
@@ -48,7 +48,7 @@ class Sharding:
 
     def gather(self) -> Network:
         """The whole network, for sampling."""
-        return gathered(self._outline, self.network)
+        return gathered(self.outline, self.network)
 
     def _shard(self, module: nn.Module) -> None:
         """Leaves zeros in each weight that trains or has no values yet."""

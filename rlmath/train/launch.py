@@ -95,7 +95,7 @@ def _load(recipe: Recipe, source: ModelSource, lora: LoraSpec | None, mesh: Devi
     settings = source, lora, resolve_dtype(recipe.model.dtype, device), device
     policy = load_sharded_policy(*settings, mesh) if mesh else load_policy(*settings)
     if recipe.learner.activation_checkpointing:
-        policy.network.checkpoint_activations()
+        policy.checkpoint_activations()
     total, trained = policy.stock.num_parameters(), policy.stock.num_parameters(only_trainable=True)
     how = f", sharded {mesh.size()} ways with FSDP2" if mesh else ""
     logger.info(

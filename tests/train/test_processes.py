@@ -41,7 +41,7 @@ FILTERED = [
 CASES = {
     "grpo": (True, ["learner.activation_checkpointing=true", "data.preselect={samples: 2, above: -1}"]),
     "grpo-lora-filtered": (True, [LORA, *FILTERED, "algorithm.kl_coef=0"]),
-    "ppo-llama": (True, [*PPO, LLAMA, "algorithm.epochs=1"]),
+    "ppo-llama": (True, [*PPO, LLAMA, "algorithm.epochs=1", "learner.activation_checkpointing=true"]),
     "ppo-empty": (True, [*EMPTY, "algorithm.target_kl=10"]),
     "ppo-lora": (True, [*PPO, LORA, "algorithm.epochs=1", "learner.activation_checkpointing=true"]),
     "ddp-ppo": (False, [*PPO, *PTX, "algorithm.epochs=1"]),
@@ -102,7 +102,8 @@ def test_two_ranks_train_evaluate_and_resume_as_one_process_does(recipe):
             (shards, str(recipe), [*UNEVEN, *overrides, f"out={name}-halves", f"steps={n}"]) for n in (1, 2)
         ]
     warm = [*UNEVEN, "warm_start={data: sums.csv, steps: 3, batch_size: 2, learning_rate: 1.0e-3}", "steps=1"]
-    plan += [(shards, str(recipe), [*warm, f"out=warm-{shards}"]) for shards in (True, False)]
+    for name, start in (("warm", []), ("warm-lora", ["model.path=grpo/model", LORA])):
+        plan += [(shards, str(recipe), [*warm, *start, f"out={name}-{shards}"]) for shards in (True, False)]
     plan.append(
         (True, str(recipe), [*UNEVEN, "algorithm.loss=picky.py:infinite_on_one_rank", "steps=1", "out=inf"])
     )
@@ -133,8 +134,10 @@ def test_two_ranks_train_evaluate_and_resume_as_one_process_does(recipe):
     assert [seen("inf", rank)["elements"]["optimizer"] for rank in (0, 1)] == [0, 0]
 
     # Each step of this warm start sees all the data, so TRL's trainer under DDP is its oracle.
-    sharded, trainer = (weights(f"warm-{shards}", "warm_start") for shards in (True, False))
-    assert relative_error(flat(sharded), flat(trainer)) < 1e-4
+    for name in ("warm", "warm-lora"):
+        sharded, trainer = (weights(f"{name}-{shards}", "warm_start") for shards in (True, False))
+        assert relative_error(flat(sharded), flat(trainer)) < 1e-4
+        assert_same_metrics(f"{name}-True", f"{name}-False")
 
 
 def flat(tensors):
