@@ -18,6 +18,7 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # importing rich would be most of the time that --help takes
 )
 
 Config = Annotated[str | None, typer.Option(help="Of a hub set that has several.")]
@@ -125,7 +126,7 @@ def report(
         Path | None, typer.Option(help="By default a lone run's own report.html, or else ./report.html.")
     ] = None,
 ) -> None:
-    """Write a page of curves and samples for one run, or compare several."""
+    """Chart a run and its samples, or compare runs."""
     from rlmath.evaluation.report import write_report
 
     print(write_report(runs, out or (runs[0] if len(runs) == 1 else Path()) / "report.html"))
@@ -133,13 +134,13 @@ def report(
 
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
-    """Copy the shipped recipes and rewards into a folder, to edit and train from."""
+    """Copy out the shipped recipes and rewards."""
     from rlmath.starter import write_starter
 
     print(write_starter(folder))
 
 
-@app.command()
+@app.command(short_help="Merge any adapter, and write the released layout.")
 def export(
     checkpoint: Annotated[str, typer.Argument(help="A checkpoint or a model folder.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],
