@@ -75,6 +75,7 @@ class Bench:
                     torch.randn(batch, 3, 3 * width).to(dtype),
                     torch.randn(batch, heads, DIM, DIM),
                     torch.rand(batch, heads, JOURNAL_LENGTH, 3, DIM),
+                    torch.ones(batch, heads, dtype=torch.int32),
                 )
                 for _ in range(layers)
             ]
@@ -100,7 +101,7 @@ class Bench:
                 assert (mine - expected).norm() < 0.01 * expected.norm(), f"{ours.__name__} differs at {age}"
 
     def recurrence(self, layer: int, age: int) -> Tensor:
-        (_, state, journal), output = self.memories[layer], torch.empty_like(self.qkv[0])
+        (_, state, journal, counts), output = self.memories[layer], torch.empty_like(self.qkv[0])
         heads = self.beta.numel()
         tiling = choose_tiling(heads)
         _recurrence_kernel[(heads,)](
@@ -109,9 +110,10 @@ class Bench:
             self.beta,
             state,
             journal,
+            counts,
             self.slots,
             self.ages[age],
-            state.new_empty(heads, 2, DIM),
+            state.new_empty(heads, 3 + JOURNAL_LENGTH, DIM),
             output,
             HEADS=state.shape[1],
             DIM=DIM,
@@ -161,6 +163,7 @@ def _recurrence_kernel(
     beta: tl.tensor,
     state: tl.tensor,
     journal: tl.tensor,
+    counts: tl.tensor,
     slots: tl.tensor,
     ages: tl.tensor,
     scratch: tl.tensor,
@@ -183,7 +186,8 @@ def _recurrence_kernel(
         tl.load(beta + program),
         state + head * DIM * DIM,
         journal + head * ENTRIES * 3 * DIM,
-        scratch + program * 2 * DIM,
+        counts + head,
+        scratch + program * (3 + ENTRIES) * DIM,
         tl.load(ages + program // HEADS).to(tl.int32),
         DIM,
         ENTRIES,

@@ -32,7 +32,7 @@ def announce_fallback(what: str, why: str) -> None:
 
 def use_triton(device: torch.device) -> bool:
     if device.type == "cuda" and not HAS_TRITON:
-        announce_fallback("Decoding", "Triton is not installed")
+        announce_fallback("The model", "Triton is not installed")
     return device.type == "cuda" and HAS_TRITON
 
 

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from rlmath.kernels.backend import use_tensor_cores
 from rlmath.kernels.fp8 import Matrices, dequantize
+from rlmath.kernels.pairs import combine, dispatch
+from rlmath.kernels.swiglu import swiglu
 
 
 def apply_experts(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Matrices, down: Matrices) -> Tensor:
@@ -17,35 +19,8 @@ def apply_experts(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Matrices,
     bounds = torch.searchsorted(ids, every_id, out_int32=True)
     owners, places = order // chosen.shape[1], order.argsort().view_as(chosen)
 
-    gate, up = _linear(_Dispatch.apply(x, owners, places), gate_up, bounds).chunk(2, dim=-1)
-    hidden = F.silu(gate) * up * weights.flatten()[order, None].to(x.dtype)
-    return _Combine.apply(_linear(hidden, down, bounds), owners, places)
-
-
-class _Dispatch(torch.autograd.Function):
-    """Copies each token to its places among the pairs. Both directions gather, so no additions collide."""
-
-    @staticmethod
-    def forward(ctx: Any, tokens: Tensor, owners: Tensor, places: Tensor) -> Tensor:
-        ctx.save_for_backward(owners, places)
-        return tokens.index_select(0, owners)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Combine.apply(grad, *ctx.saved_tensors), None, None
-
-
-class _Combine(torch.autograd.Function):
-    """Sums each token's places: the transpose of `_Dispatch`."""
-
-    @staticmethod
-    def forward(ctx: Any, pairs: Tensor, owners: Tensor, places: Tensor) -> Tensor:
-        ctx.save_for_backward(owners, places)
-        return pairs.index_select(0, places.flatten()).unflatten(0, places.shape).sum(1, dtype=pairs.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Dispatch.apply(grad, *ctx.saved_tensors), None, None
+    projected = _linear(dispatch(x, owners, places), gate_up, bounds)
+    return combine(_linear(swiglu(projected, weights.flatten()[order]), down, bounds), owners, places)
 
 
 def _linear(x: Tensor, matrices: Matrices, bounds: Tensor) -> Tensor:

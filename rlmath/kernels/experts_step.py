@@ -8,7 +8,8 @@ from torch import Tensor
 
 from rlmath.kernels.backend import tile, tl, triton, use_triton
 from rlmath.kernels.experts import apply_experts
-from rlmath.kernels.fp8 import Matrices
+from rlmath.kernels.fp8 import Matrices, widen
+from rlmath.kernels.pairs import sum_pairs_triton
 from rlmath.kernels.routing import Routes, Rule, route, route_triton
 
 
@@ -20,9 +21,12 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def choose_tiling(pairs_per_expert: float, gated: bool) -> Tiling:
-    # Two matrices in flight get half the tile each, to fit the shared memory of smaller cards.
-    return Tiling(16 if pairs_per_expert <= 4 else 32, 64, 128 if gated else 256, warps=4, stages=4)
+def choose_tiling(pairs_per_expert: float, gated: bool, fp8: bool) -> Tiling:
+    """A tile should hold a busy expert's pairs, or its matrix is read again. All fit in 99 KiB."""
+    if pairs_per_expert > 10:
+        return Tiling(64, 64, 64 if fp8 else 128, warps=4, stages=4)
+    # Two matrices in flight get half the tile each.
+    return Tiling(16 if pairs_per_expert <= 4 else 32, 64, 128 if gated or fp8 else 256, warps=4, stages=4)
 
 
 def experts_step(
@@ -40,16 +44,15 @@ def experts_step_triton(
     x: Tensor, routes: Routes, gate_up: Matrices, down: Matrices, shared: Tensor
 ) -> Tensor:
     pairs = _project(_project(x.contiguous(), routes, gate_up, gated=True), routes, down, gated=False)
-    (tokens, width), total, block = x.shape, x.new_empty(x.shape), 512
-    _combine_kernel[(tokens, triton.cdiv(width, block))](
-        pairs, shared.contiguous(), total, WIDTH=width, ACTIVE=routes.chosen.shape[1], BLOCK=block
-    )
-    return total
+    return sum_pairs_triton(pairs, None, routes.chosen.shape[1], shared)
 
 
 def _project(inputs: Tensor, routes: Routes, matrices: Matrices, gated: bool) -> Tensor:
     (experts, rows, width), (tokens, active) = matrices.weight.shape, routes.chosen.shape
-    outputs, tiling = rows // 2 if gated else rows, choose_tiling(tokens * active / experts, gated)
+    outputs, tiling = (
+        rows // 2 if gated else rows,
+        choose_tiling(tokens * active / experts, gated, matrices.scale is not None),
+    )
     result, block_out = inputs.new_empty(tokens * active, outputs), min(tiling.outputs, tile(outputs))
     element_bytes = max(matrices.weight.element_size(), inputs.element_size() // 2)
     _project_kernel[(triton.cdiv(outputs, block_out), len(routes.used))](
@@ -114,10 +117,10 @@ def _project_kernel(
             x = tl.load(columns + ins[:, None], is_pair & (ins[:, None] < IN), other=0.0)
             inside = (outs < OUT) & (ins[None, :] < IN)
             block = tl.load(rows + ins[None, :], inside, other=0.0)
-            total = tl.dot(block.to(x.dtype), x, total, input_precision="ieee")
+            total = tl.dot(widen(block, x.dtype), x, total, input_precision="ieee")
             if GATED:
                 block = tl.load(rows + OUT * IN + ins[None, :], inside, other=0.0)
-                up = tl.dot(block.to(x.dtype), x, up, input_precision="ieee")
+                up = tl.dot(widen(block, x.dtype), x, up, input_precision="ieee")
         if scales is not None:
             total *= tl.load(scales + first_row + outs, outs < OUT)
             if GATED:
@@ -125,20 +128,3 @@ def _project_kernel(
         if GATED:
             total *= tl.sigmoid(total) * up * tl.load(weights + pairs)
         tl.store(result + pairs * OUT + outs, total, (outs < OUT) & is_pair)
-
-
-@triton.jit()
-def _combine_kernel(
-    pairs: tl.tensor,
-    shared: tl.tensor,
-    total: tl.tensor,
-    WIDTH: tl.constexpr,
-    ACTIVE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    token, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = column < WIDTH
-    x = tl.load(shared + token * WIDTH + column, inside).to(tl.float32)
-    for choice in tl.static_range(ACTIVE):
-        x += tl.load(pairs + (token * ACTIVE + choice) * WIDTH + column, inside).to(tl.float32)
-    tl.store(total + token * WIDTH + column, x, inside)

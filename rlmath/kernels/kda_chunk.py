@@ -13,8 +13,6 @@ from rlmath.kernels.packing import Packing
 
 CHUNK = 16
 FLA_DIM = 128
-# exp(-30) is lost in fp32 rounding anyway, and the floor keeps differences of running sums accurate.
-MIN_LOG_DECAY = -30.0
 
 
 def l2_normalize(x: Tensor) -> Tensor:
@@ -24,8 +22,10 @@ def l2_normalize(x: Tensor) -> Tensor:
 def kda_chunked(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, packing: Packing, want_state: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Takes [tokens, heads, dim] (beta has no dim). Returns outputs, and each sequence's last S."""
-    log_decay = log_decay.clamp(min=MIN_LOG_DECAY)
+    """Takes [tokens, heads, dim] (beta has no dim). Returns outputs, and each sequence's last S.
+
+    Differences of running sums of `log_decay` stay accurate because `forget_gate` bounds it.
+    """
     if use_fla(q):
         return _kda_chunked_fla(q, k, v, log_decay, beta, packing, want_state)
     with torch.autocast(q.device.type, enabled=False):

@@ -5,6 +5,8 @@ memory is that of the last flush, and a journal holds each later step's (key, co
 the state only through its products with k and q, which follow from the two without forming it. When the
 journal is full, it is folded into the state as the state streams past. Decays are only ever multiplied, so
 the result is the plain recurrence's for any gate.
+
+A small batch is bound by latency instead, and writes its state at once. A sequence may pass between the two.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ JOURNAL_LENGTH = 8
 
 class Tiling(NamedTuple):
     keys: int
-    """Rows of the state that a program holds at once."""
+    """Rows of the state that a program holds at once. With 0 it holds them all, and defers nothing."""
     warps: int
     stages: int
     registers: int
@@ -26,12 +28,12 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(heads: int) -> Tiling:
-    """`heads` counts the whole batch. Many fill the GPU with a warp each; few must each spread out."""
+    """`heads` counts the whole batch."""
     if heads <= 256:
-        return Tiling(keys=128, warps=8, stages=1, registers=255)
+        return Tiling(keys=0, warps=8, stages=1, registers=255)
     if heads <= 1024:
         return Tiling(keys=16, warps=1, stages=3, registers=255)
-    return Tiling(keys=8, warps=1, stages=3, registers=128)
+    return Tiling(keys=8, warps=1, stages=1, registers=128)
 
 
 @triton.jit()
@@ -43,6 +45,7 @@ def advance(
     strength: tl.tensor,
     state: tl.tensor,
     journal: tl.tensor,
+    count: tl.tensor,
     scratch: tl.tensor,
     age: tl.tensor,
     DIM: tl.constexpr,
@@ -50,36 +53,105 @@ def advance(
     BLOCK_KEYS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """Takes fp32 vectors, zero past DIM, and pointers to [key, value], [entries, 3, dim] and [2, dim]."""
+    """Takes fp32 vectors, zero past DIM. The state is [key, value], and the scratch [3 + entries, dim].
+
+    Threads need some vectors by row of the state, and the scratch is the cheapest way to turn them.
+    """
+    logged = tl.where(age > 0, tl.load(count), 0)
+    if BLOCK_KEYS == 0:
+        output = _write_now(q, k, v, decay, strength, state, journal, logged, scratch, DIM)
+        tl.store(count, 0)
+    else:
+        output = _defer(
+            q, k, v, decay, strength, state, journal, logged, scratch, DIM, ENTRIES, BLOCK_KEYS, STAGES
+        )
+        tl.store(count, logged % ENTRIES + 1)
+    return output * DIM**-0.5
+
+
+@triton.jit()
+def _normalize(x: tl.tensor) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x) + 1e-6)
+
+
+@triton.jit()
+def _write_now(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    decay: tl.tensor,
+    strength: tl.tensor,
+    state: tl.tensor,
+    journal: tl.tensor,
+    logged: tl.tensor,
+    scratch: tl.tensor,
+    DIM: tl.constexpr,
+) -> tl.tensor:
     channel = tl.arange(0, q.shape[0])
-    inside = channel < DIM
-    q *= tl.rsqrt(tl.sum(q * q) + 1e-6) * DIM**-0.5
-    k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
+    keys, values = channel[:, None], channel[None, :]
+    cells, is_key, is_value = state + keys * DIM + values, keys < DIM, values < DIM
+    s = tl.load(cells, is_key & is_value, other=0.0)
+    tl.store(scratch + channel, _normalize(k), channel < DIM)
+    tl.store(scratch + DIM + channel, _normalize(q), channel < DIM)
+    tl.store(scratch + 2 * DIM + channel, decay, channel < DIM)
+    for index in range(logged):
+        past = journal + index * 3 * DIM
+        s *= tl.load(past + 2 * DIM + keys, is_key, other=0.0)
+        s += tl.load(past + keys, is_key, other=0.0) * tl.load(past + DIM + values, is_value, other=0.0)
+    tl.debug_barrier()
+    key, query = tl.load(scratch + keys, is_key, other=0.0), tl.load(scratch + DIM + keys, is_key, other=0.0)
+    s *= tl.load(scratch + 2 * DIM + keys, is_key, other=0.0)
+    s += key * (strength * (v - tl.sum(s * key, 0)))[None, :]
+    tl.store(cells, s, is_key & is_value)
+    return tl.sum(s * query, 0)
+
+
+@triton.jit()
+def _defer(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    decay: tl.tensor,
+    strength: tl.tensor,
+    state: tl.tensor,
+    journal: tl.tensor,
+    logged: tl.tensor,
+    scratch: tl.tensor,
+    DIM: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    channel = tl.arange(0, q.shape[0])
+    inside, flushes = channel < DIM, logged == ENTRIES
+    q, k = _normalize(q), _normalize(k)
 
     # Back through the journal, `fade` is how much of each key channel survives from then until now.
-    logged, fade = age % ENTRIES, decay
-    recalled, answer = tl.zeros_like(v), tl.zeros_like(v)
+    fade, recalled, answer = decay, tl.zeros_like(v), tl.zeros_like(v)
     for back in tl.range(logged, num_stages=4):
-        past = journal + (logged - 1 - back) * 3 * DIM + channel
+        index = logged - 1 - back
+        past = journal + index * 3 * DIM + channel
         past_key = fade * tl.load(past, inside, other=0.0)
         past_correction = tl.load(past + DIM, inside, other=0.0)
+        fade *= tl.load(past + 2 * DIM, inside, other=0.0)
         recalled += tl.sum(past_key * k) * past_correction
         answer += tl.sum(past_key * q) * past_correction
-        fade *= tl.load(past + 2 * DIM, inside, other=0.0)
+        tl.store(scratch + (3 + index) * DIM + channel, past_key, channel < flushes.to(tl.int32) * DIM)
 
-    # Each thread needs these by row of the state, and memory is the cheapest way to turn them.
     tl.store(scratch + channel, fade * k, inside)
     tl.store(scratch + DIM + channel, fade * q, inside)
-    tl.debug_barrier()
-    if (logged == 0) & (age > 0):
-        by_key, by_query = _stream(state, journal, scratch, channel, DIM, ENTRIES, BLOCK_KEYS, 1)
+    if flushes:
+        tl.store(scratch + 2 * DIM + channel, fade, inside)
+        by_key, by_query = _stream(state, journal, scratch, channel, DIM, ENTRIES, BLOCK_KEYS, STAGES)
+        # This step's decay is in the state now.
+        decay = tl.zeros_like(decay) + 1
     else:
         by_key, by_query = _stream(state, journal, scratch, channel, DIM, 0, BLOCK_KEYS, STAGES)
     correction = strength * (v - recalled - by_key)
 
     # After a flush this overwrites an entry that other threads have just read.
     tl.debug_barrier()
-    entry = journal + logged * 3 * DIM + channel
+    entry = journal + logged % ENTRIES * 3 * DIM + channel
     tl.store(entry, k, inside)
     tl.store(entry + DIM, correction, inside)
     tl.store(entry + 2 * DIM, decay, inside)
@@ -90,14 +162,15 @@ def advance(
 def _stream(
     state: tl.tensor,
     journal: tl.tensor,
-    probes: tl.tensor,
+    scratch: tl.tensor,
     channel: tl.tensor,
     DIM: tl.constexpr,
     FOLDED: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The state's products with two probes, after the journal's first FOLDED entries are folded into it."""
+    """The state's products with the first two rows of the scratch. It then takes in FOLDED faded entries."""
+    tl.debug_barrier()
     values = channel[None, :]
     first, second = tl.zeros(channel.shape, tl.float32), tl.zeros(channel.shape, tl.float32)
     for start in tl.range(0, DIM, BLOCK_KEYS, num_stages=STAGES):
@@ -105,13 +178,12 @@ def _stream(
         is_key = keys < DIM if DIM % BLOCK_KEYS else tl.full(keys.shape, True, tl.int1)
         cells, is_cell = state + keys * DIM + values, is_key & (values < DIM)
         s = tl.load(cells, is_cell, other=0.0, eviction_policy="evict_first")
-        for index in tl.static_range(FOLDED):
-            entry = journal + index * 3 * DIM
-            correction = tl.load(entry + DIM + values, values < DIM, other=0.0)
-            s *= tl.load(entry + 2 * DIM + keys, is_key, other=0.0)
-            s += tl.load(entry + keys, is_key, other=0.0) * correction
-        first += tl.sum(s * tl.load(probes + keys, is_key, other=0.0), 0)
-        second += tl.sum(s * tl.load(probes + DIM + keys, is_key, other=0.0), 0)
+        first += tl.sum(s * tl.load(scratch + keys, is_key, other=0.0), 0)
+        second += tl.sum(s * tl.load(scratch + DIM + keys, is_key, other=0.0), 0)
         if FOLDED:
+            s *= tl.load(scratch + 2 * DIM + keys, is_key, other=0.0)
+            for index in tl.static_range(FOLDED):
+                correction = tl.load(journal + (3 * index + 1) * DIM + values, values < DIM, other=0.0)
+                s += tl.load(scratch + (3 + index) * DIM + keys, is_key, other=0.0) * correction
             tl.store(cells, s, is_cell)
     return first, second

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlmath.kernels.backend import tile, tl, triton, use_triton
+from rlmath.kernels.forget_gate import softplus
 from rlmath.kernels.kda_chunk import l2_normalize
 from rlmath.kernels.kda_recurrence import advance, choose_tiling
 
@@ -45,6 +46,8 @@ class KDAMemory(NamedTuple):
     """[slots, heads, key, value]"""
     journal: Tensor
     """[slots, heads, entries, 3, dim]"""
+    counts: Tensor
+    """[slots, heads]: the entries in each journal. At age 0 there are none, whatever this says."""
 
 
 def kda_step(x: KDAInputs, weights: KDAWeights, memory: KDAMemory, slots: Tensor, ages: Tensor) -> Tensor:
@@ -82,7 +85,7 @@ def kda_step_triton(
         *memory,
         slots,
         ages,
-        memory.state.new_empty(rows * heads, 2, dim),
+        memory.state.new_empty(rows * heads, 3 + memory.journal.shape[2], dim),
         output,
         HEADS=heads,
         DIM=dim,
@@ -97,7 +100,7 @@ def kda_step_triton(
     return output
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots", "ages"])
+@triton.jit(do_not_specialize_on_alignment=["counts", "slots", "ages"])
 def _step_kernel(
     qkv: tl.tensor,
     forget: tl.tensor,
@@ -115,6 +118,7 @@ def _step_kernel(
     tails: tl.tensor,
     state: tl.tensor,
     journal: tl.tensor,
+    counts: tl.tensor,
     slots: tl.tensor,
     ages: tl.tensor,
     scratch: tl.tensor,
@@ -142,16 +146,16 @@ def _step_kernel(
     v, new_v = _convolve(qkv, taps, tails, 2 * PART + channel, inside, age, 3 * PART, WIDTH)
 
     interval = _load(forget + row * forget_stride + channel, inside) + _load(forget_bias + channel, inside)
-    interval = tl.maximum(interval, 0.0) + tl.log(1 + tl.exp(-tl.abs(interval)))
-    decay = tl.exp(-tl.load(forget_rate + head) * interval)
+    decay = tl.exp(-tl.load(forget_rate + head) * softplus(interval))
     beta = tl.sigmoid(tl.load(strength + row * strength_stride + head).to(tl.float32))
     scale = tl.sigmoid(_load(gate + row * gate_stride + channel, inside))
     scale *= _load(norm + tl.arange(0, BLOCK), inside)
 
     state += (slot * HEADS + head) * DIM * DIM
     journal += (slot * HEADS + head) * ENTRIES * 3 * DIM
-    scratch += program * 2 * DIM
-    o = advance(q, k, v, decay, beta, state, journal, scratch, age, DIM, ENTRIES, BLOCK_KEYS, STAGES)
+    counts += slot * HEADS + head
+    scratch += program * (3 + ENTRIES) * DIM
+    o = advance(q, k, v, decay, beta, state, journal, counts, scratch, age, DIM, ENTRIES, BLOCK_KEYS, STAGES)
     tl.store(output + row * PART + channel, o * tl.rsqrt(tl.sum(o * o) / DIM + epsilon) * scale, inside)
 
     if WIDTH > 1:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from rlmath.kernels.backend import tile, tl, triton, use_triton
 
-BLOCK_TOKENS, WARPS, STAGES = 32, 8, 2
 # A small batch is split along the context until it has about this many programs to fill the GPU with.
 TARGET_PROGRAMS = 256
 
@@ -38,7 +37,7 @@ def mla_step_triton(
     q: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, rank: int, scale: float
 ) -> Tensor:
     rows, heads, width = q.shape
-    splits = max(1, min(table.shape[1], TARGET_PROGRAMS // rows))
+    splits = max(1, min(table.shape[1] // 2, TARGET_PROGRAMS // rows))
     partial = q.new_empty(rows, splits, heads, rank, dtype=torch.float32)
     log_mass = q.new_empty(rows, splits, heads, dtype=torch.float32)
     block_heads = min(32, tile(heads))
@@ -58,13 +57,21 @@ def mla_step_triton(
         BLOCK_H=block_heads,
         BLOCK_RANK=tile(rank),
         BLOCK_SHARED=tile(width - rank),
-        BLOCK_T=BLOCK_TOKENS,
-        num_warps=WARPS if rank > 256 else 4,
-        num_stages=STAGES if q.element_size() == 2 else 1,
+        BLOCK_T=64 if q.element_size() == 2 and _is_roomy(q.device) else 32,
+        num_warps=4 if q.element_size() == 2 else 8,
+        num_stages=2 if q.element_size() == 2 else 1,
     )
     if splits == 1:
         return partial[:, 0].to(q.dtype)
-    return (partial * log_mass.softmax(1)[..., None]).sum(1).to(q.dtype)
+    output = q.new_empty(rows, heads, rank)
+    _merge_kernel[(rows * heads, triton.cdiv(rank, 128))](
+        partial, log_mass, output, splits, HEADS=heads, RANK=rank, BLOCK_SPLITS=16, BLOCK=128
+    )
+    return output
+
+
+def _is_roomy(device: torch.device) -> bool:
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin >= 2**17
 
 
 @triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["table", "lengths"])
@@ -126,3 +133,38 @@ def _step_kernel(
     tl.store(
         partial + outputs[:, None] * RANK + latent, total / mass[:, None], is_head[:, None] & (latent < RANK)
     )
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_kernel(
+    partial: tl.tensor,
+    log_mass: tl.tensor,
+    output: tl.tensor,
+    splits: tl.tensor,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The same online softmax, over the splits of one head."""
+    row, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    latent = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    # Finite, since the first splits may all be empty.
+    peak, mass, total = (
+        tl.full([], -1e30, tl.float32),
+        tl.zeros([], tl.float32),
+        tl.zeros([BLOCK], tl.float32),
+    )
+    for start in range(0, splits, BLOCK_SPLITS):
+        split = start + tl.arange(0, BLOCK_SPLITS)[:, None]
+        index = (row * splits + split) * HEADS + head
+        logs = tl.load(log_mass + index, split < splits, other=float("-inf"))
+        parts = tl.load(partial + index * RANK + latent, (split < splits) & (latent < RANK), other=0.0)
+        new_peak = tl.maximum(peak, tl.max(logs))
+        weights, shrink = tl.exp(logs - new_peak), tl.exp(peak - new_peak)
+        total, mass, peak = (
+            total * shrink + tl.sum(weights * parts, 0),
+            mass * shrink + tl.sum(weights),
+            new_peak,
+        )
+    tl.store(output + tl.program_id(0) * RANK + latent, total / mass, latent < RANK)

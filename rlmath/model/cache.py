@@ -24,6 +24,7 @@ class Cache:
         with torch.device(device):
             self.state = torch.empty(kda, slots, heads, dim, dim)
             self.journal = torch.empty(kda, slots, heads, JOURNAL_LENGTH, 3, dim)
+            self.counts = torch.empty(kda, slots, heads, dtype=torch.int32)
             self.tails = torch.empty(
                 kda, slots, config.linear_conv_kernel_dim - 1, 3 * heads * dim, dtype=dtype
             )
@@ -33,7 +34,7 @@ class Cache:
 
     @property
     def nbytes(self) -> int:
-        return self.state.nbytes + self.journal.nbytes + self.tails.nbytes + self.pages.nbytes
+        return sum(tensor.nbytes for tensor in vars(self).values())
 
     def clear_slot(self, slot: int) -> None:
         self.state[:, slot] = 0

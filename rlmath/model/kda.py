@@ -3,15 +3,15 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rlmath.kernels.forget_gate import forget_gate
 from rlmath.kernels.kda_chunk import kda_chunked
 from rlmath.kernels.kda_step import KDAInputs, KDAMemory, KDAWeights, kda_step
 from rlmath.kernels.packing import Packing
 from rlmath.kernels.short_conv import short_conv
 from rlmath.model.cache import Cache, MixerStep, Prefill, Rows
-from rlmath.model.norm import rms_norm
+from rlmath.model.norm import normalize
 from rlmath.model.projection import Projection, project
 
 
@@ -33,9 +33,8 @@ class KDA(nn.Module):
             for part, taps in zip(projected, self.conv1d.weight[:, 0].chunk(3), strict=True)
         )
         low_forget, low_gate, strength = Projection(x.dtype, *self._gate_layers).split(x)
-        # The stock gate spells softplus out, and its gradient overflows at an input of 89.
-        interval = F.softplus(project(low_forget, forget.f_b_proj) + forget.dt_bias.float())
-        log_decay = -self._forget_rate[:, None] * interval.unflatten(1, self.head_shape)
+        rate = self._forget_rate.repeat_interleave(self.head_shape[1])
+        log_decay = forget_gate(project(low_forget, forget.f_b_proj), forget.dt_bias, rate).view_as(q)
         beta = strength.float().sigmoid()
         output, state = kda_chunked(q, k, v, log_decay, beta, packing, want_state=prefill is not None)
         if prefill is not None and state is not None:
@@ -43,8 +42,8 @@ class KDA(nn.Module):
             memory.state[prefill.slots] = state
             tails = [packing.tails(part, memory.tails.shape[1]) for part in projected]
             memory.tails[prefill.slots] = torch.cat(tails, dim=-1)
-        gate = project(low_gate, self.g_b_proj).float().sigmoid()
-        return project((rms_norm(output, self.o_norm).flatten(1) * gate).to(x.dtype), self.o_proj)
+        gate = project(low_gate, self.g_b_proj).view_as(output)
+        return project(normalize(output, self.o_norm, x.dtype, gate).flatten(1), self.o_proj)
 
     def make_step(self, dtype: torch.dtype) -> MixerStep:
         forget, norm = self.forget_gate, self.o_norm
@@ -73,4 +72,4 @@ class KDA(nn.Module):
 
     def _memory(self, cache: Cache) -> KDAMemory:
         index = self.cache_index
-        return KDAMemory(cache.tails[index], cache.state[index], cache.journal[index])
+        return KDAMemory(cache.tails[index], cache.state[index], cache.journal[index], cache.counts[index])

@@ -21,7 +21,7 @@ from rlmath.model.kda import KDA
 from rlmath.model.mla import MLA
 from rlmath.model.moe import MLP, MoE
 from rlmath.model.network import Network
-from rlmath.model.norm import rms_norm
+from rlmath.model.norm import normalize
 
 Step = Callable[[Tensor, Cache, Rows], tuple[Tensor, Tensor]]
 """Feeds each row one token. Returns the fp32 logits of the next, and the experts used."""
@@ -42,8 +42,8 @@ class DecoderLayer(nn.Module):
     def forward(
         self, x: Tensor, packing: Packing, replayed: Tensor | None, prefill: Prefill | None
     ) -> tuple[Tensor, Tensor | None]:
-        x = x + self.self_attn(rms_norm(x, self.input_layernorm).to(self.dtype), packing, prefill)
-        update, chosen = self.mlp(rms_norm(x, self.post_attention_layernorm).to(self.dtype), replayed)
+        x = x + self.self_attn(normalize(x, self.input_layernorm, self.dtype), packing, prefill)
+        update, chosen = self.mlp(normalize(x, self.post_attention_layernorm, self.dtype), replayed)
         return x + update, chosen
 
 
@@ -70,7 +70,7 @@ class KimiLinear(Network):
 
     def final_states(self, batch: Batch) -> Tensor:
         x, _ = self._run_packed(batch.inputs, batch.packing, batch.experts, None)
-        return rms_norm(x.index_select(0, batch.scored), self.model.norm)
+        return normalize(x.index_select(0, batch.scored), self.model.norm, torch.float32)
 
     def forward(self, batch: Batch, temperature: float = 1.0) -> TokenScores:
         hidden = self.final_states(batch).to(self.dtype)

@@ -9,7 +9,7 @@ from rlmath.kernels.attention import causal_attention
 from rlmath.kernels.mla_step import mla_step
 from rlmath.kernels.packing import Packing
 from rlmath.model.cache import Cache, MixerStep, Prefill, Rows
-from rlmath.model.norm import rms_norm
+from rlmath.model.norm import normalize
 from rlmath.model.projection import Projection, project
 
 
@@ -61,12 +61,12 @@ class MLA(nn.Module):
 
     def _queries(self, q: Tensor) -> Tensor:
         if self.q_proj is None:
-            q = project(rms_norm(q, self.q_a_layernorm).to(q.dtype), self.q_b_proj)
+            q = project(normalize(q, self.q_a_layernorm, q.dtype), self.q_b_proj)
         return q.unflatten(1, (self.heads, -1))
 
     def _compress(self, projected: Tensor) -> Tensor:
         """What the cache keeps of a token: its normalised latent, then the key part that heads share."""
-        latent = rms_norm(projected[:, : self.rank], self.kv_a_layernorm).to(projected.dtype)
+        latent = normalize(projected[:, : self.rank], self.kv_a_layernorm, projected.dtype)
         return torch.cat([latent, projected[:, self.rank :]], dim=-1)
 
     def _split_by_head(self, weight: Tensor) -> list[Tensor]:

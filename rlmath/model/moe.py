@@ -43,7 +43,8 @@ class MoE(nn.Module):
     def forward(self, x: Tensor, replayed: Tensor | None) -> tuple[Tensor, Tensor]:
         logits = self._logits(x)
         chosen, weights = route(logits, self._bias(logits), self.rule, replayed)
-        return apply_experts(x, chosen, weights, *self._matrices) + self.shared_experts(x)[0], chosen
+        # The routed experts go last: recomputing the layer then stops short of their second product.
+        return self.shared_experts(x)[0] + apply_experts(x, chosen, weights, *self._matrices), chosen
 
     def make_step(self, dtype: torch.dtype) -> FeedForwardStep:
         shared = self.shared_experts.make_step(dtype)

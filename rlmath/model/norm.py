@@ -1,11 +1,12 @@
-"""RMS normalisation, always in fp32."""
+"""Applies one of Transformers' RMS norm modules, which holds the weight and the epsilon."""
 
 from typing import Any
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
 
+from rlmath.kernels.rms_norm import rms_norm
 
-def rms_norm(x: Tensor, norm: Any) -> Tensor:
-    """`norm` is the Transformers module that holds the weight and the epsilon."""
-    return F.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.variance_epsilon)
+
+def normalize(x: Tensor, norm: Any, dtype: torch.dtype, gate: Tensor | None = None) -> Tensor:
+    return rms_norm(x, norm.weight, gate, norm.variance_epsilon, dtype)

@@ -44,6 +44,8 @@ def materialize(source: ModelSource, dtype: torch.dtype, device: torch.device) -
             dtype=dtype,
             device_map={"": device},
             trust_remote_code=False,
+            # On a GPU, Transformers would otherwise download kernels from the hub and run them.
+            use_kernels=False,
             output_loading_info=True,
         )
     if missing := sorted(report["missing_keys"]):

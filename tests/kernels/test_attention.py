@@ -33,14 +33,15 @@ def test_packed_values_and_gradients_match_each_sequence_alone(dtype):
         assert relative_error(mine.grad, theirs.grad) < kernel_tolerance(dtype)
 
 
-@pytest.mark.parametrize(("heads", "rank", "shared", "programs"), [(32, 512, 64, 4), (3, 24, 8, 12)])
+@pytest.mark.parametrize(("heads", "rank", "shared", "programs"), [(32, 512, 64, 4), (3, 24, 8, 80)])
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 @pytest.mark.parametrize("step", [mla_step_torch, pytest.param(mla_step_triton, marks=needs_triton)])
 def test_a_step_reads_only_its_own_written_tokens(step, dtype, heads, rank, shared, programs, monkeypatch):
     monkeypatch.setattr("rlmath.kernels.mla_step.TARGET_PROGRAMS", programs)
     torch.manual_seed(0)
     lengths, width = [1, 64, 65, 170], rank + shared
-    table = torch.randperm(12).view(4, 3)
+    # Wide enough to be split more finely than any row has tokens for.
+    table = torch.randperm(12).view(4, 3).repeat(1, 14)
     pages = torch.full((12, 64, width), torch.nan, dtype=dtype)
     contexts = [torch.randn(length, width).to(dtype) for length in lengths]
     for row, context in enumerate(contexts):

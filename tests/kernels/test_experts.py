@@ -104,8 +104,11 @@ def test_fp8_rounds_each_row_at_its_own_scale_to_values_that_bf16_holds():
 
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
-def test_training_values_and_gradients_match_float64(dtype, fp8):
-    ours = [x.requires_grad_(x.is_floating_point()) for x in draw(37, 128, 64, dtype)]
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=needs_triton)])
+def test_training_values_and_gradients_match_float64(fused, dtype, fp8, monkeypatch):
+    for kernel in ("swiglu", "pairs", "fp8"):
+        monkeypatch.setattr(f"rlmath.kernels.{kernel}.use_triton", lambda device: fused)
+    ours = [x.requires_grad_(x.is_floating_point()) for x in draw(13, 128, 72, dtype)]
     (gate_up, ours[3]), (down, ours[4]) = store(ours[3], fp8), store(ours[4], fp8)
     exact = in_float64(ours)
     output, expected = apply_experts(*ours[:3], gate_up, down), token_by_token(*exact)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from rlmath.kernels.backend import FLA_CONFIGS
+from rlmath.kernels.forget_gate import MIN_LOG_DECAY
 from rlmath.kernels.kda_chunk import kda_chunked
 from rlmath.kernels.packing import Packing
 from tests.helpers import needs_triton, relative_error
@@ -19,9 +20,14 @@ def draw(shape, gates, dtype, device):
     return [x.to(device) for x in (q, k, v, log_decay, torch.rand(shape[:-1]))]
 
 
+def bounded(q, k, v, log_decay, *others, **options):
+    """With the floor that the forget gate applies. The oracle has none."""
+    return kda_chunked(q, k, v, log_decay.clamp(min=MIN_LOG_DECAY), *others, **options)
+
+
 def check_chunked(lengths, heads, dim, gates, dtype, device, tolerance):
     ours = [x.requires_grad_() for x in draw((sum(lengths), heads, dim), gates, dtype, device)]
-    output, states = kda_chunked(*ours, Packing(lengths, device), want_state=True)
+    output, states = bounded(*ours, Packing(lengths, device), want_state=True)
 
     exact = [x.detach().double().requires_grad_() for x in ours]
     empty = exact[0].new_zeros(heads, dim, dim)
@@ -30,7 +36,7 @@ def check_chunked(lengths, heads, dim, gates, dtype, device, tolerance):
     assert relative_error(output, expected) < tolerance
     assert relative_error(states, torch.stack([state for _, state in alone])) < tolerance
 
-    output, _ = kda_chunked(*ours, Packing(lengths, device), want_state=False)
+    output, _ = bounded(*ours, Packing(lengths, device), want_state=False)
     upstream = torch.randn_like(output)
     output.backward(upstream)
     expected.backward(upstream.double())

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -24,6 +26,7 @@ def draw(rows, slots, heads, dim, gates, dtype):
             torch.randn(slots, 3, 3 * width).to(dtype),
             torch.randn(slots, heads, dim, dim),
             torch.full((slots, heads, JOURNAL_LENGTH, 3, dim), torch.nan),
+            torch.full((slots, heads), 3, dtype=torch.int32),
         )
     return steps, weights, memory
 
@@ -45,22 +48,24 @@ def whole_sequence(steps, weights, tails, state):
 
 
 @pytest.mark.parametrize("gates", ["usual", "extreme"])
-@pytest.mark.parametrize(("heads", "dim"), [(1, 128), (2, 24)])
+@pytest.mark.parametrize(("heads", "dim"), [pytest.param(1, 128, marks=pytest.mark.gpu), (2, 24)])
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 @pytest.mark.parametrize(
     "tiled_for",
     [
         "torch",
-        pytest.param(1, marks=pytest.mark.gpu),
-        pytest.param(512, marks=pytest.mark.gpu),
-        pytest.param(8192, marks=needs_triton),
+        pytest.param([1], marks=pytest.mark.gpu, id="small"),
+        pytest.param([512], marks=pytest.mark.gpu, id="medium"),
+        pytest.param([8192], marks=pytest.mark.gpu, id="large"),
+        pytest.param([8192] * 11 + [1, 1] + [512] * 5, marks=needs_triton, id="changing"),
     ],
 )
 def test_steps_match_float64_with_rows_that_join_between_flushes(
     tiled_for, dtype, heads, dim, gates, monkeypatch
 ):
-    monkeypatch.setattr("rlmath.kernels.kda_step.choose_tiling", lambda _: choose_tiling(tiled_for))
-    slots, joins = torch.tensor([[4, 0, 2], [0, 7, 13]], device=KERNEL_DEVICE)
+    sizes = itertools.cycle(tiled_for)
+    monkeypatch.setattr("rlmath.kernels.kda_step.choose_tiling", lambda _: choose_tiling(next(sizes)))
+    slots, joins = torch.tensor([[4, 0, 2], [0, 3, 13]], device=KERNEL_DEVICE)
     steps, weights, initial = draw(3, 5, heads, dim, gates, dtype)
     memory = KDAMemory(*(part.clone() for part in initial))
 

@@ -3,16 +3,18 @@ import torch
 
 from rlmath.kernels.packing import Packing
 from rlmath.kernels.short_conv import short_conv
-from tests.helpers import KERNEL_DEVICE, KERNEL_DTYPES, kernel_tolerance, relative_error
+from tests.helpers import KERNEL_DEVICE, KERNEL_DTYPES, kernel_tolerance, needs_triton, relative_error
 from tests.kernels.oracles import convolve
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
-def test_packed_values_and_gradients_match_each_sequence_alone(dtype):
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=needs_triton)])
+def test_packed_values_and_gradients_match_each_sequence_alone(fused, dtype, monkeypatch):
+    monkeypatch.setattr("rlmath.kernels.short_conv.use_triton", lambda device: fused)
     torch.manual_seed(0)
     lengths = [2, 70, 1, 5]
-    x = torch.randn(sum(lengths), 1536).to(KERNEL_DEVICE, dtype).requires_grad_()
-    weight = torch.randn(1536, 4, device=KERNEL_DEVICE, requires_grad=True)
+    x = torch.randn(sum(lengths), 200).to(KERNEL_DEVICE, dtype).requires_grad_()
+    weight = torch.randn(200, 4, device=KERNEL_DEVICE, requires_grad=True)
     exact_x, exact_weight = (each.detach().double().cpu().requires_grad_() for each in (x, weight))
 
     output = short_conv(x, weight, Packing(lengths, KERNEL_DEVICE))

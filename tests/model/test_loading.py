@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from rlmath.config import LoraSpec, ModelSpec
 from rlmath.errors import UserError
@@ -159,3 +159,10 @@ def test_the_48b_model_is_refused_where_it_cannot_fit(data_dir, monkeypatch):
     check_loadable(source, LoraSpec(), torch.bfloat16, CPU)
     with pytest.raises(UserError, match="Train an adapter instead"):
         check_loadable(source, None, torch.bfloat16, CPU)
+
+
+def test_loading_onto_a_gpu_fetches_no_kernels_from_the_hub(released, device, monkeypatch):
+    asked = []
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda self, use, *_, **__: asked.append(use))
+    load_policy(resolve_model(ModelSpec(path=str(released[1]))), None, torch.float32, device)
+    assert asked and not any(asked)

@@ -14,6 +14,7 @@ from tests.helpers import (
     WIDE_KIMI,
     make_policy,
     move_adapter,
+    needs_triton,
     oracle,
     random_examples,
     relative_error,
@@ -58,6 +59,19 @@ def test_packed_logprobs_and_gradients_match_the_stock_model(variant, lora, chec
     expected.backward(upstream)
 
     assert (scores.logprobs.cpu() - expected).abs().max() < 1e-4
+    assert {name: e for name, e in gradient_errors(policy, stock).items() if not e < 1e-3} == {}
+
+
+@needs_triton
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run the kernels for real")
+def test_gradients_match_the_stock_model_through_the_triton_kernels(monkeypatch):
+    for kernel in ("rms_norm", "forget_gate", "short_conv", "swiglu", "pairs"):
+        monkeypatch.setattr(f"rlmath.kernels.{kernel}.use_triton", lambda device: True)
+    policy, examples = make_policy(), random_examples((2, 3), (3, 1))
+    stock = oracle(policy)
+    policy.network.checkpoint_activations()
+    policy.network(Batch.pack(examples, CPU)).logprobs.sum().backward()
+    stock_logprobs(stock, examples).sum().backward()
     assert {name: e for name, e in gradient_errors(policy, stock).items() if not e < 1e-3} == {}
 
 

@@ -45,7 +45,7 @@ def poisoned_cache(monkeypatch):
     def allocate_poisoned(self, *args):
         allocate(self, *args)
         for tensor in vars(self).values():
-            tensor.fill_(torch.nan)
+            tensor.fill_(torch.nan if tensor.is_floating_point() else 3)
 
     monkeypatch.setattr(Cache, "__init__", allocate_poisoned)
 
