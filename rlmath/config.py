@@ -52,6 +52,7 @@ class ModelSpec(Section):
     tokenizer: str | None = None
     dtype: Precision = "auto"
     lora: LoraSpec | None = None
+    fp8_experts: bool = False
 
     @model_validator(mode="after")
     def _names_a_model(self) -> Self:
@@ -194,3 +195,9 @@ class Recipe(Section):
     eval: EvalSpec = EvalSpec()
     checkpoint: CheckpointSpec = CheckpointSpec()
     trackers: Annotated[list[str], OneOrMany] = []
+
+    @model_validator(mode="after")
+    def _freezes_fp8_experts(self) -> Self:
+        if self.model.fp8_experts and self.model.lora is None:
+            raise ValueError("FP8 experts are frozen, so model.fp8_experts needs model.lora.rank")
+        return self

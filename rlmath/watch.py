@@ -130,4 +130,7 @@ def _evaluate_step(folder: RunFolder, step: int, spec: EvalSpec, seed: int) -> l
 
 def _model_at(step: int, folder: RunFolder, recipe: Recipe) -> ModelSource:
     own = [folder.checkpoint(step)] if step else [p for p in (folder.warm_start, folder.start) if p.exists()]
-    return resolve_model(ModelSpec(path=str(own[0].resolve())) if own else recipe.model, recipe.seed)
+    spec = (
+        ModelSpec(path=str(own[0].resolve()), fp8_experts=recipe.model.fp8_experts) if own else recipe.model
+    )
+    return resolve_model(spec, recipe.seed)

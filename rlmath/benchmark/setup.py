@@ -57,7 +57,7 @@ class Setup:
         return min(full, full.bit_length() // 2) if self.tiny and full > 1 else full
 
     def load(self, lora: LoraSpec | None = LORA, **changes: Any) -> Policy:
-        source = resolve_model(ModelSpec(config=self.config | changes))
+        source = resolve_model(ModelSpec(config=self.config | changes, fp8_experts=self.fp8))
         return load_policy(source, lora, resolve_dtype("auto", self.device), self.device, train=bool(lora))
 
     def prompt_lengths(self, count: int) -> list[int]:

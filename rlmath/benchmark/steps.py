@@ -72,7 +72,7 @@ def _train(setup: Setup, prompts: int, samples: int, tokens: int, steps: int) ->
         settings = {
             "out": f"{scratch}/run",
             "steps": steps,
-            "model": {"config": setup.config, "lora": LORA.model_dump()},
+            "model": {"config": setup.config, "lora": LORA.model_dump(), "fp8_experts": setup.fp8},
             "data": {"train": str(data), "instruction": ""},
             "rollout": {
                 "prompts": setup.size(prompts),

@@ -6,6 +6,8 @@ latent alone is the value.
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -70,8 +72,9 @@ def mla_step_triton(
     return output
 
 
+@functools.cache
 def _is_roomy(device: torch.device) -> bool:
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin >= 2**17
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"] >= 2**17
 
 
 @triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["table", "lengths"])

@@ -23,15 +23,19 @@ def layers_that_fit(network: Network, config: KimiLinearConfig, tokens: int) -> 
     logits = 4 * 4 * min(CHUNK_ELEMENTS, tokens * config.vocab_size)
     widened_experts = 4 * config.num_experts * config.moe_intermediate_size * config.hidden_size
     inputs = layers * tokens * 4 * config.hidden_size
-    layer = tokens * kept_bytes(config) * network.dtype.itemsize // 2
+    layer = tokens * kept_bytes(config, any(p.dim() == 3 for p in trained)) * network.dtype.itemsize // 2
     # A layer's backward pass needs as much again as it kept.
     spare = free - training - max(logits, widened_experts) - inputs - layer
     return min(layers, max(0, int(spare // layer)))
 
 
-def kept_bytes(config: KimiLinearConfig) -> int:
+def kept_bytes(config: KimiLinearConfig, trains_everything: bool) -> int:
     """A bound on what one token leaves in one layer, in bf16."""
-    kda = 52 * config.linear_num_heads * max(128, config.linear_head_dim)
-    mla = 14 * config.num_attention_heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
-    sparse = (config.num_experts_per_tok + 1) * (12 * config.moe_intermediate_size + 2 * config.hidden_size)
-    return max(kda, mla) + max(sparse, 8 * config.intermediate_size) + 16 * config.hidden_size
+    kda = 30 * config.linear_num_heads * max(128, config.linear_head_dim)
+    mla = 12 * config.num_attention_heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
+    inner, hidden, active = config.moe_intermediate_size, config.hidden_size, config.num_experts_per_tok
+    pair = 4 * inner + trains_everything * 2 * (inner + hidden)
+    sparse = active * pair + 8 * inner * config.n_shared_experts
+    # A dense layer among sparse ones is the first, and so the last to be kept.
+    feed_forward = sparse if "sparse" in config.mlp_layer_types else 8 * config.intermediate_size
+    return max(kda, mla) + feed_forward + 16 * hidden

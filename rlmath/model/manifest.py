@@ -20,6 +20,7 @@ class Base(BaseModel):
     revision: str | None = None
     config: dict[str, Any] | None = None
     seed: int = 0
+    fp8_experts: bool = False
     fingerprint: str
 
 

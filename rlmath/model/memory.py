@@ -56,18 +56,28 @@ def explain_out_of_memory(fix: str) -> Iterator[None]:
 
 
 def check_fits(
-    frozen: int, trained: int, dtype: torch.dtype, device: torch.device, footprint: Footprint = POLICY_ALONE
+    frozen: int,
+    trained: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    footprint: Footprint = POLICY_ALONE,
+    routed: int = 0,
+    in_fp8: int = 0,
 ) -> None:
     """Takes parameter counts. Activations are not counted, so passing promises nothing."""
     needed = frozen * dtype.itemsize + trained * max(footprint.sampling(dtype), footprint.updating(dtype))
+    needed -= in_fp8 * (dtype.itemsize - 1)
     free = free_memory(device)
     if needed <= free:
         return
     place = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     fix = "Use a device with more memory, or a smaller model."
-    if trained > frozen and (frozen + trained) * dtype.itemsize < free:
+    whole = (frozen + trained) * dtype.itemsize
+    if trained > frozen and whole < free:
         shard = "shard it over more processes" if footprint.shards else "shard it over GPUs with FSDP2"
         fix = f"Train an adapter instead, with model.lora.rank=16, or {shard}."
+    elif not in_fp8 and whole - routed * (dtype.itemsize - 1) < free < whole:
+        fix = "Store the experts in FP8: model.fp8_experts=true under LoRA, or --fp8-experts in an eval."
     raise UserError(
         f"The model is too large: its {(frozen + trained) / 1e9:.1f}B parameters need {needed / GIB:.1f} GiB "
         f"before any activations, and the {place} has {free / GIB:.1f} GiB free. {fix}"

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from rlmath.kernels.experts import apply_experts
 from rlmath.kernels.experts_step import experts_step
-from rlmath.kernels.fp8 import Matrices
 from rlmath.kernels.routing import Rule, route
+from rlmath.model.fp8_experts import matrices
 from rlmath.model.projection import Projection, project
 
 FeedForwardStep = Callable[[Tensor], tuple[Tensor, Tensor | None]]
@@ -44,24 +44,16 @@ class MoE(nn.Module):
         logits = self._logits(x)
         chosen, weights = route(logits, self._bias(logits), self.rule, replayed)
         # The routed experts go last: recomputing the layer then stops short of their second product.
-        return self.shared_experts(x)[0] + apply_experts(x, chosen, weights, *self._matrices), chosen
+        return self.shared_experts(x)[0] + apply_experts(x, chosen, weights, *matrices(self.experts)), chosen
 
     def make_step(self, dtype: torch.dtype) -> FeedForwardStep:
-        shared = self.shared_experts.make_step(dtype)
+        shared, (gate_up, down) = self.shared_experts.make_step(dtype), matrices(self.experts)
 
         def step(x: Tensor) -> tuple[Tensor, Tensor]:
             logits = self._logits(x)
-            return experts_step(x, logits, self._bias(logits), self.rule, *self._matrices, shared(x)[0])
+            return experts_step(x, logits, self._bias(logits), self.rule, gate_up, down, shared(x)[0])
 
         return step
-
-    @property
-    def _matrices(self) -> tuple[Matrices, Matrices]:
-        experts = self.experts
-        return (
-            Matrices(experts.gate_up_proj, getattr(experts, "gate_up_scale", None)),
-            Matrices(experts.down_proj, getattr(experts, "down_scale", None)),
-        )
 
     def _logits(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):

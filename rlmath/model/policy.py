@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ from transformers import PreTrainedModel
 from rlmath.config import LoraSpec, Precision
 from rlmath.errors import UserError
 from rlmath.model.configs import KIMI_LINEAR
+from rlmath.model.fp8_experts import sparse_blocks
 from rlmath.model.kimi import KimiLinear
 from rlmath.model.lora import add_adapter, load_adapter
 from rlmath.model.manifest import Base, Manifest
@@ -78,17 +80,13 @@ class Policy:
 
     def _describe_base(self, folder: Path) -> Base:
         source = self.source
+        base = partial(Base, fp8_experts=source.fp8_experts, fingerprint=self.base_fingerprint)
         if source.weights is None:
-            return Base(config=source.config.to_dict(), seed=source.seed, fingerprint=self.base_fingerprint)
+            return base(config=source.config.to_dict(), seed=source.seed)
         relative = (
             os.path.relpath(source.weights, folder.resolve()) if Path(source.weights).is_dir() else None
         )
-        return Base(
-            path=source.weights,
-            relative_path=relative,
-            revision=source.revision,
-            fingerprint=self.base_fingerprint,
-        )
+        return base(path=source.weights, relative_path=relative, revision=source.revision)
 
 
 def resolve_dtype(precision: Precision, device: torch.device) -> torch.dtype:
@@ -128,7 +126,14 @@ def check_loadable(
                 f"{', '.join(sorted(saved.target_modules))}. To train it further, set model.lora to match."
             )
     trained = model.num_parameters(only_trainable=True) if train else 0
-    check_fits(model.num_parameters() - trained, trained, dtype, device, footprint)
+    routed = sum(p.numel() for _, block in sparse_blocks(model) for p in block.experts.parameters())
+    frozen = model.num_parameters() - trained
+    in_fp8 = routed if source.fp8_experts and (lora or not train) else 0
+    if in_fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise UserError(
+            f"FP8 experts need an Ada or Hopper GPU, not the {torch.cuda.get_device_name(device)}."
+        )
+    check_fits(frozen, trained, dtype, device, footprint, routed, in_fp8)
     if footprint.shards and is_first():
         check_host_fits(trained)
 
@@ -138,6 +143,8 @@ def load_policy(
 ) -> Policy:
     """Trainable weights are fp32, and frozen ones `dtype`."""
     trains_everything = train and lora is None
+    if trains_everything:
+        source = replace(source, fp8_experts=False)
     stock = materialize(source, torch.float32 if trains_everything else dtype, device)
     # A saved model then stops where a rollout does.
     stock.generation_config.eos_token_id = sorted(source.stop_ids) or None

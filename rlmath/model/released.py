@@ -63,11 +63,11 @@ def released_config(config: PreTrainedConfig) -> dict[str, Any]:
     return {key: getattr(config, key) for key in _COPIED_KEYS.split()} | _FIXED_KEYS | derived
 
 
-def released_tensors(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
-    """Views of the model's tensors, under the released names."""
-    for name, tensor in model.state_dict().items():
+def released_tensors(named: dict[str, Tensor], config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:
+    """Views of a model's tensors, under the released names."""
+    for name, tensor in named.items():
         name = name.replace("forget_gate.", "")
-        if ".mlp." in name and model.config.mlp_layer_types[int(name.split(".")[2])] == "sparse":
+        if ".mlp." in name and config.mlp_layer_types[int(name.split(".")[2])] == "sparse":
             name = name.replace(".mlp.", ".block_sparse_moe.")
         parent, _, leaf = name.rpartition(".")
         if name.endswith("conv1d.weight"):
@@ -86,13 +86,19 @@ def write_released(model: PreTrainedModel, folder: Path) -> None:
     """Only one shard at a time is copied to the host."""
     (folder / "config.json").write_text(json.dumps(released_config(model.config), indent=2, sort_keys=True))
     model.generation_config.save_pretrained(folder)
-    tensors = dict(released_tensors(model))
+    tensors = dict(released_tensors(model.state_dict(), model.config))
+    by_row = {
+        n.removesuffix("_scale"): t[..., None] for n, t in model.named_buffers() if n.endswith("_scale")
+    }
+    fp8_scales = dict(released_tensors(by_row, model.config))
     shapes = {
         name: torch.empty_like(t, dtype=released_dtype(name), device="meta") for name, t in tensors.items()
     }
     plan = split_torch_state_dict_into_shards(shapes, max_shard_size=SHARD_BYTES)
     for file, names in plan.filename_to_tensors.items():
         shard = {name: tensors[name].to("cpu", released_dtype(name), copy=True) for name in names}
+        for name in fp8_scales.keys() & names:
+            shard[name] *= fp8_scales[name].cpu()
         save_file(shard, folder / file, {"format": "pt"})
     if plan.is_sharded:
         index = {"metadata": plan.metadata, "weight_map": plan.tensor_to_filename}

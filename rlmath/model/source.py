@@ -32,6 +32,7 @@ class ModelSource:
     seed: int
     adapter: Path | None = None
     manifest: Manifest | None = None
+    fp8_experts: bool = False
 
     @property
     def context_length(self) -> int | None:
@@ -39,6 +40,15 @@ class ModelSource:
 
 
 def resolve_model(spec: ModelSpec, seed: int = 0) -> ModelSource:
+    source = _resolve(spec, seed)
+    if spec.fp8_experts and source.config.model_type != KIMI_LINEAR:
+        raise UserError(f"FP8 experts are for Kimi Linear, and this model is a {source.config.model_type}.")
+    # An adapter keeps the weights that it was trained on.
+    base = source.manifest and source.manifest.base
+    return dataclasses.replace(source, fp8_experts=spec.fp8_experts or bool(base and base.fp8_experts))
+
+
+def _resolve(spec: ModelSpec, seed: int) -> ModelSource:
     if spec.path is None:
         tokenizer = _read_tokenizer(spec.tokenizer, None) if spec.tokenizer else byte_tokenizer()
         return _source(build_config(spec.config or {}, tokenizer), tokenizer, None, None, seed)

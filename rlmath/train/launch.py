@@ -87,7 +87,8 @@ def _run(recipe: Recipe, mesh: DeviceMesh | None) -> None:
 def _starting_model(recipe: Recipe, folder: RunFolder) -> ModelSource:
     """The run's own copy once it has one, and until then what the recipe names."""
     own = next((path for path in (folder.warm_start, folder.start) if path.exists()), None)
-    return resolve_model(ModelSpec(path=str(own.resolve())) if own else recipe.model, recipe.seed)
+    spec = ModelSpec(path=str(own.resolve()), fp8_experts=recipe.model.fp8_experts) if own else recipe.model
+    return resolve_model(spec, recipe.seed)
 
 
 def _load(recipe: Recipe, source: ModelSource, lora: LoraSpec | None, mesh: DeviceMesh | None) -> Policy:

@@ -22,7 +22,8 @@ def test_the_48b_shape_gets_the_released_names_shapes_dtypes_and_config(data_dir
         return re.sub(r"\.\d+\.", ".N.", name), tuple(shape), str(dtype).removeprefix("torch.")
 
     ours = Counter(
-        kind(name, t.shape, released_dtype(name)) for name, t in released_tensors(skeleton(config))
+        kind(name, t.shape, released_dtype(name))
+        for name, t in released_tensors(skeleton(config).state_dict(), config)
     )
     rows = map(json.loads, (data_dir / "kimi_linear/tensors.jsonl").read_text().splitlines())
     assert ours == Counter(
