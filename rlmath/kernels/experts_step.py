@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlmath.kernels.backend import tile, tl, triton, use_triton
 from rlmath.kernels.experts import apply_experts
-from rlmath.kernels.fp8 import Matrices, widen
+from rlmath.kernels.fp8 import Matrices
 from rlmath.kernels.pairs import sum_pairs_triton
 from rlmath.kernels.routing import Routes, Rule, route, route_triton
 
@@ -23,10 +23,9 @@ class Tiling(NamedTuple):
 
 def choose_tiling(pairs_per_expert: float, gated: bool, fp8: bool) -> Tiling:
     """A tile should hold a busy expert's pairs, or its matrix is read again. All fit in 99 KiB."""
-    if pairs_per_expert > 10:
-        return Tiling(64, 64, 64 if fp8 else 128, warps=4, stages=4)
+    pairs = 16 if pairs_per_expert <= 4 else 32 if pairs_per_expert <= 10 or fp8 else 64
     # Two matrices in flight get half the tile each.
-    return Tiling(16 if pairs_per_expert <= 4 else 32, 64, 128 if gated or fp8 else 256, warps=4, stages=4)
+    return Tiling(pairs, 64, 128 if gated or fp8 or pairs == 64 else 256, warps=4, stages=4)
 
 
 def experts_step(
@@ -117,10 +116,10 @@ def _project_kernel(
             x = tl.load(columns + ins[:, None], is_pair & (ins[:, None] < IN), other=0.0)
             inside = (outs < OUT) & (ins[None, :] < IN)
             block = tl.load(rows + ins[None, :], inside, other=0.0)
-            total = tl.dot(widen(block, x.dtype), x, total, input_precision="ieee")
+            total = tl.dot(block.to(x.dtype), x, total, input_precision="ieee")
             if GATED:
                 block = tl.load(rows + OUT * IN + ins[None, :], inside, other=0.0)
-                up = tl.dot(widen(block, x.dtype), x, up, input_precision="ieee")
+                up = tl.dot(block.to(x.dtype), x, up, input_precision="ieee")
         if scales is not None:
             total *= tl.load(scales + first_row + outs, outs < OUT)
             if GATED:

@@ -59,32 +59,3 @@ def _dequantize_kernel(
         columns = start + tl.arange(0, BLOCK)[None, :]
         cells, inside = rows * WIDTH + columns, (rows < count) & (columns < WIDTH)
         tl.store(wide + cells, tl.load(weight + cells, inside).to(tl.float32) * scales, inside)
-
-
-@triton.jit()
-def widen(block: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    if block.dtype == tl.float8e4nv and dtype == tl.bfloat16:
-        # Converting is slower than memory. This moves the bits, and then fixes the exponent's bias.
-        return tl.inline_asm_elementwise(
-            """{
-            .reg .b32 low, high, sign, bias;
-            mov.b32 bias, 0x7b807b80;
-            prmt.b32 low, $2, 0, 0x1404;
-            prmt.b32 high, $2, 0, 0x3424;
-            and.b32 sign, low, 0x80008000;
-            shr.b32 low, low, 4;
-            lop3.b32 low, low, 0x07f007f0, sign, 0xea;
-            fma.rn.bf16x2 $0, low, bias, sign;
-            and.b32 sign, high, 0x80008000;
-            shr.b32 high, high, 4;
-            lop3.b32 high, high, 0x07f007f0, sign, 0xea;
-            fma.rn.bf16x2 $1, high, bias, sign;
-            }""",
-            "=r,=r,r",
-            [block.to(tl.int8, bitcast=True)],
-            tl.bfloat16,
-            is_pure=True,
-            pack=4,
-        )
-    else:
-        return block.to(dtype)

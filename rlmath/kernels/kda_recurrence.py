@@ -29,10 +29,10 @@ class Tiling(NamedTuple):
 
 def choose_tiling(heads: int) -> Tiling:
     """`heads` counts the whole batch."""
-    if heads <= 256:
+    if heads <= 128:
         return Tiling(keys=0, warps=8, stages=1, registers=255)
     if heads <= 1024:
-        return Tiling(keys=16, warps=1, stages=3, registers=255)
+        return Tiling(keys=16, warps=1, stages=1, registers=255)
     return Tiling(keys=8, warps=1, stages=1, registers=128)
 
 
@@ -88,7 +88,9 @@ def _write_now(
     DIM: tl.constexpr,
 ) -> tl.tensor:
     channel = tl.arange(0, q.shape[0])
-    keys, values = channel[:, None], channel[None, :]
+    # As [keys, values, keys, values], so that warps share out the values, and no sum crosses warps.
+    keys = tl.arange(0, 8)[:, None, None, None] + tl.arange(0, q.shape[0] // 8)[None, None, :, None] * 8
+    values = tl.arange(0, q.shape[0] // 16)[None, :, None, None] * 16 + tl.arange(0, 16)[None, None, None, :]
     cells, is_key, is_value = state + keys * DIM + values, keys < DIM, values < DIM
     s = tl.load(cells, is_key & is_value, other=0.0)
     tl.store(scratch + channel, _normalize(k), channel < DIM)
@@ -101,9 +103,10 @@ def _write_now(
     tl.debug_barrier()
     key, query = tl.load(scratch + keys, is_key, other=0.0), tl.load(scratch + DIM + keys, is_key, other=0.0)
     s *= tl.load(scratch + 2 * DIM + keys, is_key, other=0.0)
-    s += key * (strength * (v - tl.sum(s * key, 0)))[None, :]
+    recalled = tl.sum(tl.sum(s * key, 2, keep_dims=True), 0, keep_dims=True)
+    s += key * (strength * (tl.reshape(v, values.shape) - recalled))
     tl.store(cells, s, is_key & is_value)
-    return tl.sum(s * query, 0)
+    return tl.reshape(tl.sum(tl.sum(s * query, 2), 0), q.shape)
 
 
 @triton.jit()
