@@ -180,7 +180,7 @@ def _stream(
         keys = start + tl.arange(0, BLOCK_KEYS)[:, None]
         is_key = keys < DIM if DIM % BLOCK_KEYS else tl.full(keys.shape, True, tl.int1)
         cells, is_cell = state + keys * DIM + values, is_key & (values < DIM)
-        s = tl.load(cells, is_cell, other=0.0, eviction_policy="evict_first")
+        s = tl.load(cells, is_cell, other=0.0, cache_modifier=".cg")
         first += tl.sum(s * tl.load(scratch + keys, is_key, other=0.0), 0)
         second += tl.sum(s * tl.load(scratch + DIM + keys, is_key, other=0.0), 0)
         if FOLDED:
