@@ -28,6 +28,7 @@ PARTS = {
 def run_part(part: str, out: Path, tiny: bool, fp8: bool) -> None:
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
+    from rlmath.benchmark.plot import plot_context
     from rlmath.benchmark.setup import Setup
 
     rows = []
@@ -40,6 +41,8 @@ def run_part(part: str, out: Path, tiny: bool, fp8: bool) -> None:
     versions = {name: version(name) for name in ("torch", "triton", "fla-core", "transformers", "trl")}
     results.setdefault(card, {})[label] = {"versions": versions, "rows": rows}
     out.write_text(json.dumps(results, indent=2) + "\n")
+    if part == "context":
+        plot_context(rows, card, out.with_name("context.png"))
 
 
 def main() -> None:

@@ -29,7 +29,7 @@ def run(setup: Setup) -> Iterator[Row]:
         "tokens": sum(len(rollout.tokens) for rollout in rollouts),
         "engine_error": ours,
         "stock_error": stock,
-        "ratio": ours / stock if stock else None,
+        "ratio": ours / stock,
         "moved_by_update": moved,
     }
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from rlmath.config import LoraSpec, ModelSpec
-from rlmath.model.policy import Policy, load_policy, resolve_dtype
+from rlmath.model.policy import Policy, load_policy
 from rlmath.model.source import resolve_model
 from rlmath.rollout.interface import Request
 
@@ -58,7 +58,7 @@ class Setup:
 
     def load(self, lora: LoraSpec | None = LORA, **changes: Any) -> Policy:
         source = resolve_model(ModelSpec(config=self.config | changes, fp8_experts=self.fp8))
-        return load_policy(source, lora, resolve_dtype("auto", self.device), self.device, train=bool(lora))
+        return load_policy(source, lora, torch.bfloat16, self.device, train=bool(lora))
 
     def prompt_lengths(self, count: int) -> list[int]:
         """About those of grade-school problems in a chat template."""

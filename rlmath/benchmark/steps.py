@@ -89,6 +89,7 @@ def _train(setup: Setup, prompts: int, samples: int, tokens: int, steps: int) ->
 def stock_trl(setup: Setup) -> Iterator[Row]:
     """The first step, which compiles, is left out."""
     from datasets import Dataset
+    from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
 
     from rlmath.kernels.backend import use_fla
@@ -97,7 +98,7 @@ def stock_trl(setup: Setup) -> Iterator[Row]:
     use_fla(torch.empty(0, dtype=torch.bfloat16, device=setup.device))
     # cuDNN's attention plans anew for each length, and is slower here.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    policy, generating, stepping = setup.load(), [], []
+    policy, generating, stepping = setup.load(lora=None), [], []
     rollouts = setup.size(PROMPTS) * SAMPLES
     micro_batch = min(32, rollouts)
 
@@ -123,18 +124,21 @@ def stock_trl(setup: Setup) -> Iterator[Row]:
             per_device_train_batch_size=micro_batch,
             gradient_accumulation_steps=rollouts // micro_batch,
             beta=0,
-            bf16=setup.device.type == "cuda",
+            bf16=True,
             use_cpu=setup.device.type == "cpu",
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
         )
         Timed(
-            policy.adapter,
+            policy.stock,
             even_tokens,
             arguments,
             Dataset.from_dict({"prompt": _problems(setup)}),
             processing_class=policy.source.tokenizer,
+            peft_config=LoraConfig(
+                r=LORA.rank, lora_alpha=LORA.alpha, target_modules=LORA.targets, task_type="CAUSAL_LM"
+            ),
         ).train()
     yield {
         "rollouts_s": generating[-1],
