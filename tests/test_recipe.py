@@ -93,5 +93,5 @@ def test_the_manual_lists_exactly_the_keys_of_the_schema():
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     # These take the keys of data.train, which are listed once.
     leaves = {re.sub(r"^(data\.ptx|warm_start\.data)\..*", r"\1", key) for key in leaves}
-    rows = re.findall(r"^\| `([a-z_.\[\]]+)` \|", (DOCS / "recipes.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| `([a-z0-9_.\[\]]+)` \|", (DOCS / "recipes.md").read_text(), re.MULTILINE)
     assert {row.replace("[]", "") for row in rows} - {"quickstart"} == leaves

@@ -12,6 +12,7 @@ from rlmath.data.escapes import Mender
 from rlmath.data.files import JSON_SUFFIXES, SUFFIXES, Rows, numbered, read_rows
 from rlmath.data.hub_sets import HUB_SETS, HubSet, download_rows
 from rlmath.data.layouts import Layout
+from rlmath.data.multistep import MULTISTEP_SETS
 from rlmath.data.problems import Problem
 from rlmath.data.spec import SourceSpec
 from rlmath.errors import UserError, did_you_mean
@@ -23,6 +24,7 @@ Split = Literal["train", "test"]
 GENERATED_SETS = {
     "arithmetic": lambda: addition_rows(held_out=False),
     "arithmetic_test": lambda: addition_rows(held_out=True),
+    **MULTISTEP_SETS,
 }
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 

@@ -64,6 +64,7 @@ class Rows:
     slots: Tensor
     ages: Tensor
     """Steps taken since the fork."""
+    positions: Tensor
     lengths: Tensor
     """Tokens of context, the new one included."""
     cells: Tensor

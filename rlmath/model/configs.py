@@ -9,6 +9,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from rlmath.errors import UserError, did_you_mean
 from rlmath.model.chat import end_of_turn_id
+from rlmath.model.rotary import has_rotary_positions
 
 KIMI_LINEAR = "kimi_linear"
 # The released config's keys, and those of Transformers that say the same.
@@ -37,6 +38,7 @@ def build_config(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -
     config_class = CONFIG_MAPPING[model_type]
     known = [field.name for field in dataclasses.fields(config_class)]
     known += [*config_class.attribute_map, *config_class.attribute_map.values(), *_KIMI_SYNONYMS]
+    known += ["mla_use_nope"] if model_type == KIMI_LINEAR else []
     for key in settings:
         if key not in known:
             raise UserError(f"Unknown key 'model.config.{key}'.{did_you_mean(key, known)}")
@@ -69,6 +71,9 @@ def check_kimi_config(config: PreTrainedConfig) -> None:
         ),
         "each layer must be linear_attention or full_attention": (
             set(config.layer_types) <= {"linear_attention", "full_attention"}
+        ),
+        "rotary positions need an even qk_rope_head_dim": not (
+            has_rotary_positions(config) and config.qk_rope_head_dim % 2
         ),
         # The grouped matrix product needs rows that are aligned to 16 bytes.
         "hidden_size and moe_intermediate_size must be multiples of 8": (

@@ -1,4 +1,4 @@
-"""The multi-head latent attention layer, which in Kimi Linear has no position encoding."""
+"""The multi-head latent attention layer, which in the released Kimi Linear has no position encoding."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from rlmath.kernels.packing import Packing
 from rlmath.model.cache import Cache, MixerStep, Prefill, Rows
 from rlmath.model.norm import normalize
 from rlmath.model.projection import Projection, project
+from rlmath.model.rotary import has_rotary_positions, rotate
 
 
 class MLA(nn.Module):
@@ -18,15 +19,15 @@ class MLA(nn.Module):
         super().__init__()
         self.cache_index = cache_index
         self.heads, self.rank, self.scale = stock.num_heads, stock.kv_lora_rank, stock.scaling
-        self.key_dim = stock.qk_nope_head_dim
+        self.key_dim, self.is_rotary = stock.qk_nope_head_dim, has_rotary_positions(stock.config)
         self.q_proj = stock.q_proj
         self.q_a_proj, self.q_a_layernorm, self.q_b_proj = stock.q_a_proj, stock.q_a_layernorm, stock.q_b_proj
         self.kv_a_proj_with_mqa, self.kv_a_layernorm = stock.kv_a_proj_with_mqa, stock.kv_a_layernorm
         self.kv_b_proj, self.o_proj = stock.kv_b_proj, stock.o_proj
 
     def forward(self, x: Tensor, packing: Packing, prefill: Prefill | None) -> Tensor:
-        q = self._queries(project(x, self.q_proj or self.q_a_proj))
-        compressed = self._compress(project(x, self.kv_a_proj_with_mqa))
+        q = self._queries(project(x, self.q_proj or self.q_a_proj), packing.position)
+        compressed = self._compress(project(x, self.kv_a_proj_with_mqa), packing.position)
         if prefill is not None:
             prefill.cache.pages[self.cache_index].flatten(0, 1)[prefill.cells] = compressed
         latent, shared_key = compressed[:, : self.rank], compressed[:, None, self.rank :]
@@ -50,8 +51,8 @@ class MLA(nn.Module):
 
         def step(x: Tensor, cache: Cache, rows: Rows) -> Tensor:
             q, projected = to_inputs.split(x)
-            pages, q = cache.pages[self.cache_index], self._queries(q)
-            pages.flatten(0, 1)[rows.cells] = self._compress(projected)
+            pages, q = cache.pages[self.cache_index], self._queries(q, rows.positions)
+            pages.flatten(0, 1)[rows.cells] = self._compress(projected, rows.positions)
             q_latent = absorb(q[..., : self.key_dim].transpose(0, 1)).transpose(0, 1)
             q = torch.cat([q_latent, q[..., self.key_dim :]], dim=-1)
             latent = mla_step(q, pages, rows.table, rows.lengths, self.rank, self.scale)
@@ -59,15 +60,19 @@ class MLA(nn.Module):
 
         return step
 
-    def _queries(self, q: Tensor) -> Tensor:
+    def _queries(self, q: Tensor, positions: Tensor) -> Tensor:
         if self.q_proj is None:
             q = project(normalize(q, self.q_a_layernorm, q.dtype), self.q_b_proj)
-        return q.unflatten(1, (self.heads, -1))
+        q = q.unflatten(1, (self.heads, -1))
+        if self.is_rotary:
+            q = torch.cat([q[..., : self.key_dim], rotate(q[..., self.key_dim :], positions)], dim=-1)
+        return q
 
-    def _compress(self, projected: Tensor) -> Tensor:
+    def _compress(self, projected: Tensor, positions: Tensor) -> Tensor:
         """What the cache keeps of a token: its normalised latent, then the key part that heads share."""
         latent = normalize(projected[:, : self.rank], self.kv_a_layernorm, projected.dtype)
-        return torch.cat([latent, projected[:, self.rank :]], dim=-1)
+        shared_key = projected[:, self.rank :]
+        return torch.cat([latent, rotate(shared_key, positions) if self.is_rotary else shared_key], dim=-1)
 
     def _split_by_head(self, weight: Tensor) -> list[Tensor]:
         by_head = weight.unflatten(0, (self.heads, -1))

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from rlmath.errors import UserError
+from rlmath.model.rotary import has_rotary_positions
 
 SHARD_BYTES = 5 * 10**9
 _COPIED_KEYS = """
@@ -43,9 +44,9 @@ def released_dtype(name: str) -> torch.dtype:
 
 def released_config(config: PreTrainedConfig) -> dict[str, Any]:
     dense = config.mlp_layer_types.count("dense")
-    if "sparse" in config.mlp_layer_types[:dense] or config.attention_bias:
+    if "sparse" in config.mlp_layer_types[:dense] or config.attention_bias or has_rotary_positions(config):
         raise UserError(
-            "The released layout has its dense layers first and no attention bias, unlike this model."
+            "This model does not fit the released layout: dense layers first, no attention bias or rotation."
         )
     layers = list(enumerate(config.layer_types, start=1))
     derived = {

@@ -130,7 +130,7 @@ class Runner:
 
     def _decode(self, size: int) -> tuple[Tensor, ...]:
         slots, ages, positions, cells = self.integers[:, :size]
-        rows = Rows(slots, ages, positions + 1, cells, self.pages[:size])
+        rows = Rows(slots, ages, positions, positions + 1, cells, self.pages[:size])
         logits, experts = self.network_step(self.next_tokens[slots], self.cache, rows)
         tokens, logprobs = sample_tokens(logits, self.uniforms[:size], self.params)
         self.next_tokens[slots] = tokens

@@ -1,0 +1,84 @@
+"""One model and seed: train it, evaluate it before and after, and keep the figures in a small file."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rlmath.config import BenchmarkSpec, EvalSpec
+from rlmath.errors import UserError
+from rlmath.evaluation.command import evaluate_model
+from rlmath.model.source import resolve_model
+from rlmath.model.weights import skeleton
+from rlmath.recipe import load_recipe
+from rlmath.train import train
+from rlmath.train.atomic import replace_text
+from rlmath.train.folder import RunFolder
+
+RECIPE, MODELS = "multistep", ("hybrid", "mla")
+HELD_OUT = ("multistep_test", "multistep_hard")
+Cell = dict[str, Any]
+
+
+def model_overrides(model: str, overrides: Sequence[str]) -> list[str]:
+    if model == "hybrid":
+        return list(overrides)
+    layers = (load_recipe(RECIPE, overrides).model.config or {})["num_hidden_layers"]
+    return [
+        *overrides,
+        f"model.config.layer_types={['full_attention'] * layers}",
+        "model.config.mla_use_nope=false",
+    ]
+
+
+def non_embedding_parameters(overrides: Sequence[str]) -> int:
+    config = resolve_model(load_recipe(RECIPE, overrides).model).config
+    return sum(parameter.numel() for parameter in skeleton(config).model.layers.parameters())
+
+
+def run_cell(model: str, seed: int, out: Path, overrides: Sequence[str], benchmarks: Sequence[str]) -> Cell:
+    """A finished cell is only read. An unfinished one resumes."""
+    file = out / f"{model}-{seed}.json"
+    if file.exists():
+        cell = json.loads(file.read_text())
+        if cell["overrides"] != list(overrides):
+            raise UserError(f"{file} was made with other settings, {cell['overrides']}. Name another folder.")
+        return cell
+    settings = [*model_overrides(model, overrides), f"seed={seed}", f"out={out / 'runs' / file.stem}"]
+    recipe, folder = load_recipe(RECIPE, settings), RunFolder(train(RECIPE, settings))
+
+    def evaluate(path: Path, sources: Sequence[str], temperature: float, name: str) -> dict[str, float]:
+        spec = EvalSpec(
+            benchmarks=[BenchmarkSpec(source=source) for source in sources],
+            limit=recipe.eval.limit,
+            max_new_tokens=recipe.rollout.max_new_tokens,
+            temperature=temperature,
+        )
+        evaluate_model(str(path), spec, seed, folder.path / name)
+        return {key: summary["accuracy"] for key, summary in _results(folder.path / name).items()}
+
+    rows, ends = folder.read_metrics(), {}
+    for when, step, path in (("before", 0, folder.warm_start), ("after", recipe.steps, folder.model)):
+        sampled, k = _results(folder.evaluation(step)), str(recipe.eval.samples)
+        ends[when] = {
+            "sampled": {name: sampled[name]["accuracy"] for name in HELD_OUT},
+            "greedy": evaluate(path, HELD_OUT, 0, f"greedy-{when}"),
+            f"pass@{k}": {name: sampled[name]["pass_at_k"][k]["mean"] for name in HELD_OUT},
+        }
+    keys = {"train": "reward/accuracy"} | {name: f"eval/{name}/accuracy" for name in HELD_OUT}
+    cell = {
+        "model": model,
+        "seed": seed,
+        "overrides": list(overrides),
+        "parameters": non_embedding_parameters(settings),
+        "curves": {
+            name: [(r["step"], round(r[key], 4)) for r in rows if key in r] for name, key in keys.items()
+        },
+        "real": evaluate(folder.model, benchmarks, 1, "real") if benchmarks else {},
+    } | ends
+    replace_text(file, json.dumps(cell) + "\n")
+    return cell
+
+
+def _results(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "results.json").read_text())
