@@ -1,6 +1,7 @@
 """How many layers can keep their activations for the backward pass, in the memory that is free now."""
 
 import torch
+from torch.distributed.tensor import DTensor
 from transformers import KimiLinearConfig
 
 from rlmath.kernels.logprobs import CHUNK_ELEMENTS
@@ -18,14 +19,18 @@ def layers_that_fit(network: Network, config: KimiLinearConfig, tokens: int) -> 
     free = USABLE_SHARE * (torch.cuda.mem_get_info(device)[0] + cached)
 
     trained = [p for p in network.parameters() if p.requires_grad]
-    # Gradients and Adam's moments may not exist yet. Each layer also keeps a cast of its trained weights.
-    training = 14 * sum(getattr(p, "_local_tensor", p).numel() for p in trained)
+    layer_weights = sum(p.numel() for p in trained) // layers
+    # Gradients and Adam's moments may not exist yet. FSDP2 also gathers two layers, and one's gradient.
+    training = 12 * sum((p.to_local() if isinstance(p, DTensor) else p).numel() for p in trained)
+    gathered = 12 * layer_weights * any(isinstance(p, DTensor) for p in trained)
     logits = 4 * 4 * min(CHUNK_ELEMENTS, tokens * config.vocab_size)
     widened_experts = 4 * config.num_experts * config.moe_intermediate_size * config.hidden_size
     inputs = layers * tokens * 4 * config.hidden_size
-    layer = tokens * kept_bytes(config, any(p.dim() == 3 for p in trained)) * network.dtype.itemsize // 2
-    # A layer's backward pass needs as much again as it kept.
-    spare = free - training - max(logits, widened_experts) - inputs - layer
+    # A layer keeps its activations, and the casts of its trained weights.
+    layer = tokens * kept_bytes(config, any(p.dim() == 3 for p in trained)) + 2 * layer_weights
+    layer *= network.dtype.itemsize // 2
+    # Its backward pass needs as much again.
+    spare = free - training - gathered - max(logits, widened_experts) - inputs - layer
     return min(layers, max(0, int(spare // layer)))
 
 

@@ -4,8 +4,6 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from accelerate import PartialState
-
 from rlmath.config import Recipe
 from rlmath.data.problems import Problem
 from rlmath.data.spec import TrainSourceSpec
@@ -53,7 +51,7 @@ class _Sifter:
 
 
 def load_inputs(recipe: Recipe, source: ModelSource, needs_warm_start: bool) -> RunInputs:
-    _check_batch(recipe, PartialState().num_processes)
+    _check_batch(recipe)
     scorer, objective = Scorer(recipe.rewards), load_objective(recipe.algorithm)
     eval_params = SamplingParams(
         recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens, recipe.eval.temperature
@@ -87,12 +85,9 @@ def _load_ptx(recipe: Recipe, source: ModelSource, sifter: _Sifter) -> list[Demo
     return make_demonstrations(problems, source, recipe.data.instruction, longest)
 
 
-def _check_batch(recipe: Recipe, processes: int) -> None:
-    prompts, minibatches = recipe.rollout.prompts, recipe.algorithm.minibatches
-    if prompts < processes:
-        raise UserError(f"{processes} processes cannot share {prompts} prompts. Raise rollout.prompts.")
-    if minibatches > (rollouts := prompts // processes * recipe.rollout.samples):
-        raise UserError(f"A process has only {rollouts} rollouts a step. Lower algorithm.minibatches.")
+def _check_batch(recipe: Recipe) -> None:
+    if recipe.algorithm.minibatches > (rollouts := recipe.rollout.prompts * recipe.rollout.samples):
+        raise UserError(f"A step has only {rollouts} rollouts. Lower algorithm.minibatches.")
 
 
 def _make_tasks(problems: list[Problem], recipe: Recipe, source: ModelSource) -> list[Task]:

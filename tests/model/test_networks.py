@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
+from transformers import KimiLinearConfig
 
 from rlmath.config import LoraSpec
 from rlmath.kernels.packing import Packing
+from rlmath.model.activations import layers_that_fit
 from rlmath.model.batch import Batch
 from rlmath.model.cache import Cache, Prefill
 from rlmath.model.copies import CastView, snapshot
@@ -161,3 +165,15 @@ def test_views_copy_only_what_trains():
     for view in (snapshot(network), CastView(network).network):
         pairs = zip(network.named_parameters(), view.parameters(), strict=True)
         assert {name for (name, p), other in pairs if p.data_ptr() != other.data_ptr()} == trained
+
+
+def test_layers_are_recomputed_only_as_memory_demands(monkeypatch):
+    config = KimiLinearConfig()
+    frozen = SimpleNamespace(device=torch.device("cuda"), dtype=torch.bfloat16, parameters=list)
+    for name in ("memory_reserved", "memory_allocated"):
+        monkeypatch.setattr(torch.cuda, name, lambda device: 0)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (45 * 2**30, None))
+    few, many, too_many = (layers_that_fit(frozen, config, tokens) for tokens in (1000, 16_000, 200_000))
+    assert (few, too_many) == (27, 0)
+    # An H200 measured 171 KB for a token in a layer.
+    assert 20 * 2**30 < many * 16_000 * 171_000 < 45 * 2**30

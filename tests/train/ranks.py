@@ -59,9 +59,6 @@ if __name__ == "__main__":
         # On GPUs, each process recomputes as many layers as its own memory demands.
         if os.environ["RANK"] == "1":
             overrides.append("learner.activation_checkpointing=false")
-        with (
-            patch("rlmath.train.inputs._check_batch", create=True),
-            patch("rlmath.train.recorder.write_report"),
-        ):
+        with patch("rlmath.train.recorder.write_report"):
             observed_train(recipe, overrides)
     torch.distributed.destroy_process_group()
