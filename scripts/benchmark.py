@@ -54,6 +54,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if not (arguments.tiny or torch.cuda.is_available()):
         parser.error("this needs a GPU, or --tiny")
+    if arguments.fp8 and {"trl", "parity"} & set(arguments.parts):
+        parser.error("trl and parity run the stock model, which has no FP8 experts")
     if len(arguments.parts) == 1:
         return run_part(arguments.parts[0], arguments.out, arguments.tiny, arguments.fp8)
     # A process for each part, so that each starts with an empty GPU.

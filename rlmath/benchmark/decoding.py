@@ -73,6 +73,7 @@ def time_step(network: KimiLinear, batch: int, context: int) -> tuple[float, flo
     runner = Runner(network, network.make_step(), capacity, table, SamplingParams(2 * STEPS))
     for part in (runner.cache.state, runner.cache.tails, runner.cache.pages):
         part.normal_(std=0.1)
+    runner.cache.counts.zero_()
     runner.next_tokens.random_(network.config.vocab_size)
     slots, random = 1 + np.arange(batch), np.random.default_rng(0)
 

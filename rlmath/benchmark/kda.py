@@ -30,6 +30,8 @@ def run(setup: Setup) -> Iterator[Row]:
     for batch in (1,) if setup.tiny else (1, 16, 64, 256):
         bench = Bench(setup, batch)
         bench.check()
+        for memory in bench.memories:
+            memory.counts.fill_(1)
         fla_recurrence = min(bench.time(partial(bench.fla_recurrence, normalize=n)) for n in (False, True))
         fla_step = []
         for conv, norm in itertools.product(CONV_CONFIGS, NORM_CONFIGS):
@@ -95,6 +97,7 @@ class Bench:
         pairs = (self.recurrence, self.fla_recurrence), (self.step, self.fla_step)
         for layer, (ours, theirs) in zip((0, -1), pairs, strict=True):
             self.memories[layer].state.copy_(self.fla_states[layer].mT)
+            self.memories[layer].counts.zero_()
             for age in range(JOURNAL_LENGTH + 2):
                 with _pinned(CONV_CONFIGS[0], NORM_CONFIGS[0]):
                     mine, expected = ours(layer, age).flatten().float(), theirs(layer, age).flatten().float()
@@ -112,7 +115,6 @@ class Bench:
             journal,
             counts,
             self.slots,
-            self.ages[age],
             state.new_empty(heads, 3 + JOURNAL_LENGTH, DIM),
             output,
             HEADS=state.shape[1],
@@ -154,7 +156,7 @@ class Bench:
         )[0]
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots", "ages"])
+@triton.jit(do_not_specialize_on_alignment=["slots"])
 def _recurrence_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -165,7 +167,6 @@ def _recurrence_kernel(
     journal: tl.tensor,
     counts: tl.tensor,
     slots: tl.tensor,
-    ages: tl.tensor,
     scratch: tl.tensor,
     output: tl.tensor,
     HEADS: tl.constexpr,
@@ -188,7 +189,6 @@ def _recurrence_kernel(
         journal + head * ENTRIES * 3 * DIM,
         counts + head,
         scratch + program * (3 + ENTRIES) * DIM,
-        tl.load(ages + program // HEADS).to(tl.int32),
         DIM,
         ENTRIES,
         BLOCK_KEYS,

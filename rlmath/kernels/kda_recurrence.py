@@ -47,7 +47,6 @@ def advance(
     journal: tl.tensor,
     count: tl.tensor,
     scratch: tl.tensor,
-    age: tl.tensor,
     DIM: tl.constexpr,
     ENTRIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -57,7 +56,7 @@ def advance(
 
     Threads need some vectors by row of the state, and the scratch is the cheapest way to turn them.
     """
-    logged = tl.where(age > 0, tl.load(count), 0)
+    logged = tl.load(count)
     if BLOCK_KEYS == 0:
         output = _write_now(q, k, v, decay, strength, state, journal, logged, scratch, DIM)
         tl.store(count, 0)

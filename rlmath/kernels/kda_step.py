@@ -47,7 +47,7 @@ class KDAMemory(NamedTuple):
     journal: Tensor
     """[slots, heads, entries, 3, dim]"""
     counts: Tensor
-    """[slots, heads]: the entries in each journal. At age 0 there are none, whatever this says."""
+    """[slots, heads]: the entries in each journal."""
 
 
 def kda_step(x: KDAInputs, weights: KDAWeights, memory: KDAMemory, slots: Tensor, ages: Tensor) -> Tensor:
@@ -155,7 +155,7 @@ def _step_kernel(
     journal += (slot * HEADS + head) * ENTRIES * 3 * DIM
     counts += slot * HEADS + head
     scratch += program * (3 + ENTRIES) * DIM
-    o = advance(q, k, v, decay, beta, state, journal, counts, scratch, age, DIM, ENTRIES, BLOCK_KEYS, STAGES)
+    o = advance(q, k, v, decay, beta, state, journal, counts, scratch, DIM, ENTRIES, BLOCK_KEYS, STAGES)
     tl.store(output + row * PART + channel, o * tl.rsqrt(tl.sum(o * o) / DIM + epsilon) * scale, inside)
 
     if WIDTH > 1:

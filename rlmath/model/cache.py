@@ -39,9 +39,16 @@ class Cache:
     def clear_slot(self, slot: int) -> None:
         self.state[:, slot] = 0
         self.tails[:, slot] = 0
+        self.counts[:, slot] = 0
 
-    def fork(self, slot: int, page: int, new_slots: Tensor, new_pages: Tensor) -> None:
-        """Copies a prefilled slot, whose journal is empty, and the page that it will write to next."""
+    def fork(self, slot: int, page: int, new_slots: Tensor, new_pages: Tensor, in_step_with: int) -> None:
+        """Copies a prefilled slot, and the page that it will write to next.
+
+        A step is fastest when all its rows flush together. So the new journals are padded to the length of
+        a running slot's, with entries that change nothing: no key, no correction, and a decay of 1.
+        """
+        self.counts[:, new_slots] = self.counts[:, in_step_with, None].clone()
+        self.journal[:, new_slots] = (torch.arange(3, device=self.journal.device) == 2).float()[:, None]
         self.state[:, new_slots] = self.state[:, slot, None].clone()
         self.tails[:, new_slots] = self.tails[:, slot, None].clone()
         self.pages[:, new_pages] = self.pages[:, page, None].clone()

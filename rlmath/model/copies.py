@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from rlmath.kernels.fp8 import FP8
 from rlmath.model.moe import MoE
 from rlmath.model.network import Network
 
@@ -67,7 +68,7 @@ class CastView(Generic[N]):
 
     def __init__(self, network: N) -> None:
         self._casts: dict[Tensor, Tensor] = {
-            p: p.detach().to(network.dtype) for p in _matrices(network) if p.dtype != network.dtype
+            p: p.detach().to(network.dtype) for p in _matrices(network) if p.dtype not in (network.dtype, FP8)
         }
         self.network = _substitute(network, self._casts)
 

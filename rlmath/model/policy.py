@@ -131,7 +131,8 @@ def check_loadable(
     in_fp8 = routed if source.fp8_experts and (lora or not train) else 0
     if in_fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise UserError(
-            f"FP8 experts need an Ada or Hopper GPU, not the {torch.cuda.get_device_name(device)}."
+            f"FP8 experts need an Ada or Hopper GPU, not the {torch.cuda.get_device_name(device)}. "
+            "To move an adapter that was trained on them, merge it with `rlmath export`."
         )
     check_fits(frozen, trained, dtype, device, footprint, routed, in_fp8)
     if footprint.shards and is_first():

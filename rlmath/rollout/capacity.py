@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from rlmath.errors import UserError
+from rlmath.kernels.fp8 import FP8
 from rlmath.model.cache import PAGE_SIZE, Cache
 from rlmath.model.kimi import KimiLinear
 from rlmath.model.memory import GIB
@@ -71,6 +72,10 @@ def plan_capacity(
     prefilled = min(sum(by_size) * PAGE_SIZE, max(PREFILL_TOKENS, by_size[0] * PAGE_SIZE))
     row_bytes = 8 * 4 * (config.vocab_size + widest)
     budget = int(0.9 * free_bytes) - 4 * 4 * widest * prefilled
+    # Prefill widens FP8 experts, a matrix at a time.
+    budget -= network.dtype.itemsize * max(
+        (p.numel() for p in network.parameters() if p.dtype == FP8), default=0
+    )
 
     for running in range(min(max_batch, sum(request.samples for request in requests)), 0, -1):
         waiting = min(len(requests), -(-running // SLOTS_PER_WAITING_PROMPT))

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
 from rlmath.model.network import PaddedNetwork
-from rlmath.rollout.interface import Request, Rollout, SamplingParams
+from rlmath.rollout.interface import Request, Rollout, SamplingParams, check_finite
 from rlmath.rollout.sampling import draw_uniforms, sample_tokens
 
 # Of the longest row in its batch.
@@ -99,5 +99,5 @@ class GenerateSampler:
     def _rollout(self, prompt: list[int], tokens: list[int], logprobs: np.ndarray) -> Rollout:
         for length, token in enumerate(tokens, start=1):
             if token in self.stop_ids:
-                return Rollout(prompt, tokens[:length], logprobs[:length], None, "stop")
-        return Rollout(prompt, tokens, logprobs[: len(tokens)], None, "length")
+                return Rollout(prompt, tokens[:length], check_finite(logprobs[:length]), None, "stop")
+        return Rollout(prompt, tokens, check_finite(logprobs[: len(tokens)]), None, "length")

@@ -6,6 +6,8 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from rlmath.errors import UserError
+
 
 @dataclass(frozen=True)
 class SamplingParams:
@@ -34,6 +36,14 @@ class Rollout:
     experts: np.ndarray | None
     """[prompt + tokens - 1, MoE layers, active]: those chosen for each token that the model was fed."""
     stop_reason: Literal["stop", "length"]
+
+
+def check_finite(logprobs: np.ndarray) -> np.ndarray:
+    if not np.isfinite(logprobs).all():
+        raise UserError(
+            "The model has diverged: its log-probs are not finite. Train it again with a lower learning rate."
+        )
+    return logprobs
 
 
 class Sampler(Protocol):

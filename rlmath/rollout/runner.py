@@ -55,6 +55,7 @@ class Runner:
         slots = 1 + capacity.running + capacity.waiting
         self.cache = Cache(network.config, slots, 1 + capacity.pages, network.dtype, self.device)
         self.cache.clear_slot(SCRATCH)
+        self.stepped_slot = SCRATCH
         self.parked: dict[int, Tensor] = {}
         self.table, self.max_rows = table, capacity.running
         with torch.device(self.device):
@@ -96,7 +97,7 @@ class Runner:
         group = samples[0].group
         slots = [sample.slot for sample in samples]
         new_slots, new_pages = self._send(slots), self._send(self.table[slots, len(group.pages) - 1])
-        self.cache.fork(group.slot, group.pages[-1], new_slots, new_pages)
+        self.cache.fork(group.slot, group.pages[-1], new_slots, new_pages, self.stepped_slot)
         self.next_tokens.index_fill_(0, new_slots, group.request.prompt[-1])
 
     def park(self, slot: int, pages: np.ndarray) -> None:
@@ -108,7 +109,7 @@ class Runner:
     def step(self, inputs: StepInput) -> Callable[[], StepOutput]:
         """Starts a step, and returns the function that waits for its results."""
         slots, positions, ages, uniforms = inputs
-        rows = len(slots)
+        rows, self.stepped_slot = len(slots), int(slots[0])
         size = min(bucket(rows), self.max_rows) if self.uses_graphs else rows
         cells = self.table[slots, positions // PAGE_SIZE].astype(np.int64) * PAGE_SIZE + positions % PAGE_SIZE
         integers = np.full(self.integers.shape, SCRATCH)
@@ -130,6 +131,8 @@ class Runner:
 
     def _decode(self, size: int) -> tuple[Tensor, ...]:
         slots, ages, positions, cells = self.integers[:, :size]
+        # So that padding rows never flush, which would hold up the step.
+        self.cache.counts[:, SCRATCH].zero_()
         rows = Rows(slots, ages, positions, positions + 1, cells, self.pages[:size])
         logits, experts = self.network_step(self.next_tokens[slots], self.cache, rows)
         tokens, logprobs = sample_tokens(logits, self.uniforms[:size], self.params)
@@ -147,6 +150,8 @@ class Runner:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             outputs = self._decode(size)
+            # A capture cannot reuse or release what the allocator has cached.
+            torch.cuda.empty_cache()
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 self.graphs[size] = graph, self._decode(size)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlmath.rollout.interface import Rollout
+from rlmath.rollout.interface import Rollout, check_finite
 from rlmath.rollout.runner import StepInput, StepOutput
 from rlmath.rollout.sampling import draw_uniforms
 from rlmath.rollout.scheduler import Sample
@@ -49,7 +49,10 @@ class Transcripts:
         """Returns the slots that have ended."""
         wanted = self.tenancies[launch.inputs.slots] == launch.tenancies
         slots, ages = launch.inputs.slots[wanted], launch.inputs.ages[wanted]
-        self.tokens[slots, ages], self.logprobs[slots, ages] = output.tokens[wanted], output.logprobs[wanted]
+        self.tokens[slots, ages], self.logprobs[slots, ages] = (
+            output.tokens[wanted],
+            check_finite(output.logprobs[wanted]),
+        )
         self.experts[slots, ages] = output.experts[wanted]
         self.lengths[slots] = ages + 1
         ended = slots[self.have_ended(slots)]

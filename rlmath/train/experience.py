@@ -13,7 +13,6 @@ from transformers import PreTrainedTokenizerBase
 
 from rlmath.algorithms.advantages import AdvantageInputs
 from rlmath.config import Recipe
-from rlmath.errors import UserError
 from rlmath.evaluation.tasks import Task
 from rlmath.model.chat import decode
 from rlmath.rollout.interface import Request, Rollout, Sampler, SamplingParams
@@ -113,11 +112,6 @@ class Collector:
         with timed(times, "sample"):
             groups = self.sampler.sample(requests, sampling_params(self.recipe))
         rollouts = [rollout for group in groups for rollout in group]
-        if not all(np.isfinite(rollout.logprobs).all() for rollout in rollouts):
-            raise UserError(
-                f"The policy diverged: its log-probs at step {step} are not finite. "
-                "Start again with a lower learning rate."
-            )
         with timed(times, "score"):
             tasks = [self.tasks[index] for index in places.values() for _ in range(size)]
             texts = decode(self.tokenizer, [rollout.tokens for rollout in rollouts])

@@ -64,6 +64,9 @@ class Trainee:
         self.spec, self.accelerator = spec, accelerator
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         optimizer = torch.optim.AdamW(self.parameters.values(), weight_decay=spec.weight_decay, fused=True)
+        # Each process has loaded the frozen weights itself, and not every backend can send FP8.
+        frozen = [name for name, p in module.named_parameters() if not p.requires_grad]
+        nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, frozen)
         self.model, self.optimizer = module if is_sharded(module) else accelerator.prepare(module), optimizer
         self._skipped = 0
         self._losses: list[Tensor] = []

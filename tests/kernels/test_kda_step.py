@@ -26,7 +26,7 @@ def draw(rows, slots, heads, dim, gates, dtype):
             torch.randn(slots, 3, 3 * width).to(dtype),
             torch.randn(slots, heads, dim, dim),
             torch.full((slots, heads, JOURNAL_LENGTH, 3, dim), torch.nan),
-            torch.full((slots, heads), 3, dtype=torch.int32),
+            torch.zeros(slots, heads, dtype=torch.int32),
         )
     return steps, weights, memory
 

@@ -7,6 +7,7 @@ from rlmath.config import LoraSpec, ModelSpec
 from rlmath.errors import UserError
 from rlmath.kernels.fp8 import FP8
 from rlmath.model.batch import Batch
+from rlmath.model.copies import CastView, snapshot, trainable_copy
 from rlmath.model.policy import check_loadable, load_policy
 from rlmath.model.released import write_released
 from rlmath.model.source import resolve_model
@@ -72,6 +73,13 @@ def test_the_learner_and_the_engine_match_the_stock_model_on_the_rounded_weights
     (rollouts,) = make_sampler(policy).sample([Request([1, 2, 3], 2, (0,))], SamplingParams(10))
     sampled = np.concatenate([rollout.logprobs for rollout in rollouts])
     assert np.abs(sampled - stock_logprobs(stock, rollouts).detach().numpy()).max() < 1e-4
+
+
+def test_the_engine_the_reference_and_the_critic_share_the_one_fp8_copy():
+    network = load(dtype=torch.bfloat16, config=TINY_KIMI, fp8_experts=True).network
+    for view in (CastView(network).network, snapshot(network), trainable_copy(network)):
+        for name, parameter in network.named_parameters():
+            assert ".experts." not in name or view.get_parameter(name) is parameter
 
 
 def test_a_saved_adapter_opens_and_exports_with_the_weights_that_it_was_trained_on(tmp_path):

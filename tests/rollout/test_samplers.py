@@ -7,6 +7,7 @@ import torch
 
 from rlmath.config import LoraSpec
 from rlmath.errors import UserError
+from rlmath.kernels.kda_recurrence import JOURNAL_LENGTH, choose_tiling
 from rlmath.model.batch import Batch
 from rlmath.model.cache import Cache
 from rlmath.rollout import make_sampler
@@ -45,7 +46,7 @@ def poisoned_cache(monkeypatch):
     def allocate_poisoned(self, *args):
         allocate(self, *args)
         for tensor in vars(self).values():
-            tensor.fill_(torch.nan if tensor.is_floating_point() else 3)
+            tensor.fill_(torch.nan if tensor.is_floating_point() else 99)
 
     monkeypatch.setattr(Cache, "__init__", allocate_poisoned)
 
@@ -114,9 +115,15 @@ def test_a_model_of_one_kind_of_layer_decodes_across_pages(kind, device):
 def test_the_engine_matches_the_stock_model_through_the_triton_kernels(monkeypatch):
     for kernel in ("kda_step", "mla_step", "experts_step", "add_norm"):
         monkeypatch.setattr(f"rlmath.kernels.{kernel}.use_triton", lambda device: True)
-    policy = make_policy()
+    monkeypatch.setattr("rlmath.kernels.kda_step.choose_tiling", lambda _: choose_tiling(8192))
+    policy = make_policy(TINY_KIMI | {"num_hidden_layers": 2, "layer_types": TINY_KIMI["layer_types"][:2]})
+    runners, step = set(), Runner.step
+    monkeypatch.setattr(Runner, "step", lambda self, inputs: (runners.add(self), step(self, inputs))[1])
     rollouts = sample(make_sampler(policy, max_batch=2), REQUESTS[:1], SamplingParams(6, PARAMS.temperature))
     assert errors(rollouts, oracle(policy)).max() < TOLERANCE
+    # The third rollout joined at step 6 and kept the first two's rhythm, so it flushed at step 9 of 12.
+    (runner,) = runners
+    assert (runner.cache.counts[:, runner.stepped_slot] == 12 - JOURNAL_LENGTH).all()
 
 
 @pytest.mark.parametrize("lora", [None, LoraSpec(targets=EVERY_LINEAR)], ids=["full", "lora"])
@@ -165,6 +172,14 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(config, device):
     assert wide == narrow
     assert len(set(map(tuple, wide))) == len(wide)
     assert wide != [rollout.tokens for rollout in sample(make_sampler(policy), reseeded)]
+
+
+@pytest.mark.parametrize("config", [TINY_KIMI, TINY_LLAMA], ids=["engine", "generate"])
+def test_a_diverged_model_is_named(config, device):
+    policy = make_policy(config, device=device)
+    policy.stock.model.layers[0].input_layernorm.weight.data[0] = torch.nan
+    with pytest.raises(UserError, match="diverged"):
+        sample(make_sampler(policy), REQUESTS[:1])
 
 
 def test_samples_wait_when_pages_run_short(monkeypatch):

@@ -45,7 +45,7 @@ CASES = {
     "ppo-empty": (True, [*EMPTY, "algorithm.target_kl=10"]),
     "ppo-lora": (True, [*PPO, LORA, "algorithm.epochs=1", "learner.activation_checkpointing=true"]),
     "ddp-ppo": (False, [*PPO, *PTX, "algorithm.epochs=1"]),
-    "ddp-lora-empty": (False, [*EMPTY, LORA]),
+    "ddp-lora-empty": (False, [*EMPTY, LORA, "model.fp8_experts=true"]),
 }
 
 
