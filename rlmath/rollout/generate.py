@@ -1,6 +1,6 @@
 """Samples any other causal LM through Transformers' `generate()`, with the engine's sampling rule."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,9 +11,6 @@ from transformers import GenerationConfig, LogitsProcessorList
 from rlmath.model.network import PaddedNetwork
 from rlmath.rollout.interface import Request, Rollout, SamplingParams, check_finite
 from rlmath.rollout.sampling import draw_uniforms, sample_tokens
-
-# Of the longest row in its batch.
-CPU_LEAST_SHARE = 0.75
 
 
 class _Chooser:
@@ -41,23 +38,12 @@ class GenerateSampler:
         # Like lengths together, for less padding. The sort is stable, so each group stays in order.
         jobs.sort(key=lambda job: -len(requests[job[0]].prompt))
         groups: list[list[Rollout]] = [[] for _ in requests]
-        lengths = [len(requests[number].prompt) + params.max_new_tokens for number, _ in jobs]
-        for batch in (jobs[part] for part in self._batches(lengths)):
+        for start in range(0, len(jobs), self.max_batch):
+            batch = jobs[start : start + self.max_batch]
             rollouts = self._generate([(requests[number], index) for number, index in batch], params)
             for (number, _), rollout in zip(batch, rollouts, strict=True):
                 groups[number].append(rollout)
         return groups
-
-    def _batches(self, lengths: list[int]) -> Iterator[slice]:
-        """Takes lengths that fall. A CPU pays in full for padding, so there a batch holds like lengths."""
-        least_share = CPU_LEAST_SHARE if self.network.device.type == "cpu" else 0
-        start = 0
-        for end, length in enumerate(lengths):
-            if end - start == self.max_batch or length < least_share * lengths[start]:
-                yield slice(start, end)
-                start = end
-        if lengths:
-            yield slice(start, None)
 
     def _generate(self, jobs: list[tuple[Request, int]], params: SamplingParams) -> list[Rollout]:
         model, device = self.network.stock, self.network.device
