@@ -8,6 +8,7 @@ from rlmath.errors import UserError
 from rlmath.shipped import RECIPES, REWARDS
 
 _SHIPPED_REWARD = re.compile(r"\brlmath\.rewards\.(\w+):")
+_DEFAULT_REWARDS = "\nrewards:\n  - function: rlmath.rewards.accuracy:accuracy\n"
 
 
 def write_starter(folder: Path) -> str:
@@ -15,8 +16,11 @@ def write_starter(folder: Path) -> str:
     folder = folder.expanduser()
     files = {folder / "rewards" / file.name: file.read_bytes() for file in sorted(REWARDS.glob("*.py"))}
     for file in sorted(RECIPES.rglob("*.yaml")):
+        recipe = file.read_text(encoding="utf-8")
+        if file.parent == RECIPES and "\nrewards:" not in recipe:
+            recipe += _DEFAULT_REWARDS
         # The recipes name the copies, so that editing a reward has an effect.
-        recipe = _SHIPPED_REWARD.sub(r"rewards/\1.py:", file.read_text(encoding="utf-8"))
+        recipe = _SHIPPED_REWARD.sub(r"rewards/\1.py:", recipe)
         files[folder / "recipes" / file.relative_to(RECIPES)] = recipe.encode()
     for file, content in files.items():
         if file.exists() and file.read_bytes() != content:
