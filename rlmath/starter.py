@@ -15,7 +15,7 @@ def write_starter(folder: Path) -> str:
     """Returns what to do next."""
     folder = folder.expanduser()
     files = {folder / "rewards" / file.name: file.read_bytes() for file in sorted(REWARDS.glob("*.py"))}
-    for file in sorted(RECIPES.rglob("*.yaml")):
+    for file in sorted([*RECIPES.rglob("*.yaml"), *RECIPES.rglob("*.sh")]):
         recipe = file.read_text(encoding="utf-8")
         if file.parent == RECIPES and "\nrewards:" not in recipe:
             recipe += _DEFAULT_REWARDS

@@ -180,6 +180,7 @@ def test_init_gives_recipes_that_use_its_own_rewards_and_overwrites_no_edit(tmp_
         assert copy.model_copy(update={"rewards": shipped.rewards}) == shipped
         assert all(reward.function.startswith("rewards/") for reward in copy.rewards)
         Scorer(copy.rewards)
+    assert {file.name for file in Path("recipes").rglob("*")} == {file.name for file in RECIPES.rglob("*")}
     rlmath("init", ".")
     Path("rewards/accuracy.py").write_text("edited")
     with pytest.raises(UserError, match=r"accuracy.py exists, and differs"):
