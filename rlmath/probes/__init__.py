@@ -1,0 +1,1 @@
+"""Internal. `rlmath probe`: KDA, GDN and Mamba2 on Palindrome, MQAR and Stack."""
