@@ -1,0 +1,57 @@
+"""The mixers' two recurrences, over sequences of one length, in a form that a CUDA graph can hold.
+
+Vectors are [tokens, heads, dim], as everywhere in `rlmath.kernels`.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rlmath.kernels.backend import use_fla
+from rlmath.kernels.kda_chunk import kda_chunked
+from rlmath.kernels.packing import Packing
+
+CHUNK = 128
+
+
+def delta_scan(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, packing: Packing) -> Tensor:
+    """KDA's recurrence. A `log_decay` of [tokens, heads, 1] makes it GDN's."""
+    log_decay = log_decay.expand_as(k)
+    if not use_fla(q):
+        return kda_chunked(q, k, v, log_decay, beta, packing, want_state=False)[0]
+    from fla.ops.kda import chunk_kda
+
+    # These are the kernels of `kda_chunked`, given a rectangle. Given offsets, fla keeps index tensors in a
+    # cache of four, and would free them under one cell's graph when other cells came.
+    rows = (x.unflatten(0, (packing.count, packing.longest)) for x in (q, k, v, log_decay, beta))
+    return chunk_kda(*rows, use_qk_l2norm_in_kernel=True, state_v_first=True)[0].flatten(0, 1)
+
+
+def additive_scan(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, packing: Packing) -> Tensor:
+    """Mamba2's recurrence: S <- decay S + k v^T; o = S^T q. `log_decay` is [tokens, heads, 1], in fp32."""
+    length = packing.longest
+    size = min(CHUNK, length)
+
+    def to_chunks(x: Tensor) -> Tensor:
+        rows = x.unflatten(0, (packing.count, length)).transpose(1, 2)
+        rows = F.pad(rows, (0, 0, 0, -length % size)) if length % size else rows.contiguous()
+        return rows.unflatten(2, (-1, size))
+
+    q, k, v, log_decay = map(to_chunks, (q, k, v, log_decay))
+    # Summed along the last axis, where a GPU scans in parallel.
+    elapsed = log_decay.squeeze(-1).cumsum(-1)
+    output = (q @ k.mT * _fades(elapsed).to(q.dtype)) @ v
+    if length > size:
+        total = elapsed[..., -1:]
+        written = k.mT @ (v * (total - elapsed).exp()[..., None].to(v.dtype))
+        # A chunk starts from the state that the one before it ends with.
+        carried = F.pad(_fades(total.squeeze(-1).cumsum(-1))[..., :-1, :], (0, 0, 1, 0))
+        states = (carried.to(v.dtype) @ written.flatten(-2)).view_as(written)
+        output = torch.addcmul(output, q @ states, elapsed.exp()[..., None].to(v.dtype))
+    return output.flatten(2, 3)[:, :, :length].transpose(1, 2).flatten(0, 1)
+
+
+def _fades(elapsed: Tensor) -> Tensor:
+    """[..., i, j] is the share of what came at time j that is left at time i, and 0 for a later j."""
+    # The first `tril` keeps out positive exponents, which overflow, and the diagonal, whose gradients cancel.
+    return (elapsed[..., :, None] - elapsed[..., None, :]).tril(-1).exp().tril()
