@@ -38,20 +38,20 @@ def additive_scan(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, packing: P
         return rows.unflatten(2, (-1, size))
 
     q, k, v, log_decay = map(to_chunks, (q, k, v, log_decay))
-    # Summed along the last axis, where a GPU scans in parallel.
-    elapsed = log_decay.squeeze(-1).cumsum(-1)
-    output = (q @ k.mT * _fades(elapsed).to(q.dtype)) @ v
+    log_decay = log_decay.squeeze(-1)
+    fades = _fades(log_decay).to(q.dtype)
+    output = (q @ k.mT * fades) @ v
     if length > size:
-        total = elapsed[..., -1:]
-        written = k.mT @ (v * (total - elapsed).exp()[..., None].to(v.dtype))
+        written = k.mT @ (v * fades[..., -1, :, None])
         # A chunk starts from the state that the one before it ends with.
-        carried = F.pad(_fades(total.squeeze(-1).cumsum(-1))[..., :-1, :], (0, 0, 1, 0))
+        carried = F.pad(_fades(log_decay.sum(-1))[..., :-1, :], (0, 0, 1, 0))
         states = (carried.to(v.dtype) @ written.flatten(-2)).view_as(written)
-        output = torch.addcmul(output, q @ states, elapsed.exp()[..., None].to(v.dtype))
+        output = torch.addcmul(output, q @ states, log_decay.cumsum(-1).exp()[..., None].to(v.dtype))
     return output.flatten(2, 3)[:, :, :length].transpose(1, 2).flatten(0, 1)
 
 
-def _fades(elapsed: Tensor) -> Tensor:
+def _fades(log_decay: Tensor) -> Tensor:
     """[..., i, j] is the share of what came at time j that is left at time i, and 0 for a later j."""
-    # The first `tril` keeps out positive exponents, which overflow, and the diagonal, whose gradients cancel.
-    return (elapsed[..., :, None] - elapsed[..., None, :]).tril(-1).exp().tril()
+    # Each span is summed by itself. Differences of one running sum would cost the gradient two digits.
+    columns = log_decay[..., None].expand(*log_decay.shape, log_decay.shape[-1])
+    return columns.tril(-1).cumsum(-2).exp().tril()
