@@ -61,6 +61,9 @@ def evaluate(
         bool,
         typer.Option("--watch", help="Score a run's checkpoints as they appear. Defaults are the run's."),
     ] = False,
+    fp8_experts: Annotated[
+        bool, typer.Option("--fp8-experts", help="Round Kimi Linear's experts to FP8, to halve its memory.")
+    ] = False,
     config: Config = None,
     split: Split = None,
     problem_column: Column = None,
@@ -72,6 +75,8 @@ def evaluate(
         raise UserError(f"Name a benchmark, as in `rlmath eval {model} math500`.")
     if watch and out:
         raise UserError("--watch writes into the run's evals/. Leave out --out.")
+    if watch and fp8_experts:
+        raise UserError("--watch takes model.fp8_experts from the run. Leave out --fp8-experts.")
     if temperature is not None and not math.isfinite(temperature):
         raise UserError(f"--temperature must be a finite number, not {temperature}.")
     _quiet_libraries()
@@ -92,7 +97,7 @@ def evaluate(
     else:
         from rlmath.evaluation.command import evaluate_model
 
-        if summary := evaluate_model(model, EvalSpec(**settings), seed or 0, out):
+        if summary := evaluate_model(model, EvalSpec(**settings), seed or 0, out, fp8_experts):
             print(summary)
 
 
@@ -173,6 +178,20 @@ def _quiet_hub() -> None:
     logging.getLogger("huggingface_hub.utils._http").addFilter(
         lambda line: not retries.search(line.getMessage())
     )
+
+
+@app.command(short_help="Compare KDA, GDN and Mamba2 on memory tasks.")
+def probe(
+    grid: Annotated[str, typer.Argument(help="cpu (a minute or two), gpu or paper.")],
+    steps: Annotated[int | None, typer.Option(help="A cell's limit. By default the grid's.")] = None,
+    seed: Annotated[int, typer.Option(help="Of the weights and the data.")] = 0,
+    minutes: Annotated[float | None, typer.Option(help="Then save and stop. 0 only redraws.")] = None,
+    out: Annotated[Path | None, typer.Option(help="By default runs/probe-GRID.")] = None,
+) -> None:
+    """Compare KDA, GDN and Mamba2 on memory tasks. Running again into the same folder resumes."""
+    from rlmath.probes.command import run_probes
+
+    print(run_probes(grid, steps, seed, minutes, out))
 
 
 def _quiet_libraries() -> None:

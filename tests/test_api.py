@@ -43,6 +43,7 @@ FLAGS = {
         "--seed",
         "--out",
         "--watch",
+        "--fp8-experts",
         *LAYOUT,
     ],
     "data": ["--against", "--out", *LAYOUT],
@@ -50,6 +51,7 @@ FLAGS = {
     "init": [],
     "export": [],
     "grade": ["--lenient"],
+    "probe": ["--steps", "--seed", "--minutes", "--out"],
 }
 
 

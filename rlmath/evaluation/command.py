@@ -30,9 +30,9 @@ DEFAULT_MAX_NEW_TOKENS = 4096
 BATCHES_BETWEEN_SAVES = 4
 
 
-def evaluate_model(model: str, spec: EvalSpec, seed: int, out: Path | None) -> str:
+def evaluate_model(model: str, spec: EvalSpec, seed: int, out: Path | None, fp8_experts: bool = False) -> str:
     """Returns the summary to print, which is empty on all processes but the first."""
-    source = resolve_model(ModelSpec(path=model))
+    source = resolve_model(ModelSpec(path=model, fp8_experts=fp8_experts))
     instruction = source.manifest.instruction if source.manifest else DEFAULT_INSTRUCTION
     folder, summaries = evaluate_source(source, instruction, "auto", spec, seed, out)
     lines = [describe(name, summary) for name, summary in summaries.items()]

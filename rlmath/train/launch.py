@@ -56,7 +56,7 @@ def _run(recipe: Recipe, mesh: DeviceMesh | None) -> None:
     is_main = state.is_main_process
     claim = folder.claim(recipe, done) if is_main else nullcontext()
     with claim, threads_for(source.config), open_display(is_main) as display:
-        if is_main and not done:
+        if is_main:
             folder.write_removed(inputs.removed)
         if is_from_another_run:
             if is_main:

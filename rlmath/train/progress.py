@@ -96,7 +96,7 @@ def final_report(folder: RunFolder, steps: int) -> str:
             lines.append(f"{name} accuracy: {change}")
         else:
             lines.append(f"{name} accuracy: {last['accuracy']:.1%} (step 0 had other eval settings)")
-    lines.append(f"Results are in {folder.path}: metrics.jsonl, evals/, checkpoints/ and model/")
+    lines.append(f"Results are in {folder.path}: report.html, metrics.jsonl, evals/, checkpoints/ and model/")
     return "\n".join(lines)
 
 

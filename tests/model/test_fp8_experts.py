@@ -5,6 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from rlmath.config import LoraSpec, ModelSpec
 from rlmath.errors import UserError
+from rlmath.evaluation.journal import journal_name
 from rlmath.kernels.fp8 import FP8
 from rlmath.model.batch import Batch
 from rlmath.model.copies import CastView, snapshot, trainable_copy
@@ -124,3 +125,8 @@ def test_fp8_is_refused_where_it_cannot_apply():
         load_recipe("quickstart", ["model.fp8_experts=true"])
     with pytest.raises(UserError, match="for Kimi Linear"):
         resolve_model(ModelSpec(config=TINY_LLAMA, fp8_experts=True))
+
+
+def test_an_eval_in_fp8_never_continues_one_that_was_not():
+    names = {journal_name(load(lora=None, config=TINY_KIMI, fp8_experts=x), []) for x in (True, False)}
+    assert len(names) == 2
