@@ -28,9 +28,7 @@ rollout:
 algorithm:
   # Every token counts alike, so a long wrong answer is not discounted.
   average: token
-  # One update a batch stays on-policy, and with no KL term a step needs a single forward and backward pass.
-  minibatches: 1
-  kl_coef: 0
+  # GRPO's other defaults stay: one update a batch and no KL term, so a single forward and backward pass.
 
 optimizer:
   # Ten times the rate that is usual for full fine-tuning, as LoRA needs.

@@ -1,5 +1,6 @@
 """Reads a recipe and its overrides, and explains what is wrong with them."""
 
+import copy
 import re
 import typing
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from rlmath.algorithms.presets import PRESETS
 from rlmath.config import Recipe
 from rlmath.errors import UserError, did_you_mean
 from rlmath.shipped import RECIPES
@@ -24,6 +26,7 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     if not isinstance(settings, dict):
         raise UserError(f"{file} is not a recipe: it must hold keys and values.")
     settings.setdefault("out", f"runs/{file.stem}")
+    _make_way_for_a_new_preset(settings, overrides)
     for override in overrides:
         _apply(override, settings)
     try:
@@ -32,6 +35,19 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         # A misspelt key also shows up as a missing one, and the first is the cause.
         unknown = [problem for problem in error.errors() if problem["type"] == "extra_forbidden"]
         raise UserError("\n".join(map(_explain, unknown or error.errors()))) from error
+
+
+def _make_way_for_a_new_preset(settings: dict[str, Any], overrides: Sequence[str]) -> None:
+    """The file's keys would beat the preset, and one algorithm would run under another's name."""
+    algorithm, changed = settings.get("algorithm"), copy.deepcopy(settings)
+    for override in overrides:
+        _apply(override, changed)
+    if not (isinstance(algorithm, dict) and isinstance(changed["algorithm"], dict)):
+        return
+    old, new = (str(section.get("name", "grpo")) for section in (algorithm, changed["algorithm"]))
+    if old != new:
+        for key in ("advantage", "loss", "average", *PRESETS.get(old, ()), *PRESETS.get(new, ())):
+            algorithm.pop(key, None)
 
 
 def _find(recipe: str) -> Path:

@@ -20,6 +20,10 @@ from rlmath.errors import UserError, did_you_mean
 from rlmath.plugins import SAMPLE_ARGUMENTS, describe_error, load_function, parameters
 
 # The training loop logs `reward/mean` and `reward/std` itself.
+ALWAYS_OFFERED = (
+    *("prompts", "completions", "completion_ids", "problem", "answer", "solution", "worked_solution"),
+    *("trainer_state", "log_metric", "log_extra"),
+)
 RESERVED_NAMES = ("mean", "std")
 
 
@@ -43,6 +47,10 @@ class Scorer:
             if reward.name in self._rewards:
                 raise UserError(f"Two rewards are called '{reward.name}'. Give one of them a `name`.")
             self._rewards[reward.name] = reward
+
+    def check_columns(self, columns: Sequence[str]) -> None:
+        for reward in self._rewards.values():
+            reward.check_offered([*columns, *ALWAYS_OFFERED])
 
     def __call__(
         self,
@@ -87,6 +95,14 @@ class _Reward:
     function: Callable[..., Any]
     accepts: set[str] | None  # None when it takes **kwargs
     requires: list[str]
+
+    def check_offered(self, offered: Sequence[str]) -> None:
+        for name in self.requires:
+            if name not in offered:
+                raise UserError(
+                    f"Reward '{self.name}' needs '{name}', which is not a column of the data."
+                    + (did_you_mean(name, offered) or f" It can have: {', '.join(offered)}.")
+                )
 
 
 class _Call:
@@ -141,12 +157,7 @@ class _Call:
             "log_extra": lambda column, values: self.extras[column].extend(values),
         }
         offered = [*self.samples, *hooks]
-        for name in self.reward.requires:
-            if name not in offered:
-                raise UserError(
-                    f"Reward '{self.reward.name}' needs '{name}', which is not a column of the data."
-                    + (did_you_mean(name, offered) or f" It can have: {', '.join(offered)}.")
-                )
+        self.reward.check_offered(offered)
         wanted = self.reward.accepts if self.reward.accepts is not None else set(offered)
         # A private copy, which the function may alter. Pickling is much faster than deepcopy on token ids.
         copied = pickle.loads(pickle.dumps({k: list(v) for k, v in self.samples.items() if k in wanted}))

@@ -14,7 +14,7 @@ PYTHON = {
     "rlmath.train.train": "recipe, overrides",
     "rlmath.errors.UserError": "",
     "rlmath.engine.Engine": "model",
-    "rlmath.engine.Engine.generate": "prompts, max_new_tokens, samples, temperature, top_k, top_p, seed",
+    "rlmath.engine.Engine.generate": "prompts, *, max_new_tokens, samples, temperature, top_k, top_p, seed",
     "rlmath.engine.Engine.tokenizer": "",
     "rlmath.engine.Completion": "text, token_ids, logprobs, truncated",
     "rlmath.trl.rollout_func": "prompts, trainer",
@@ -22,7 +22,7 @@ PYTHON = {
     "rlmath.algorithms.losses.LossInputs": (
         "logprobs, old_logprobs, rollout_logprobs, reference_logprobs, advantages, lengths"
     ),
-    "rlmath.verify.verify": "response, gold, question, lenient",
+    "rlmath.verify.verify": "*, response, gold, question, lenient",
     "rlmath.verify.Verdict": "",
     "rlmath.verify.Reason": "",
     "rlmath.verify.final_box": "response",
@@ -56,11 +56,12 @@ FLAGS = {
 
 
 def test_the_python_names_and_their_arguments():
-    assert dict(re.findall(r"^\| `(rlmath\.[\w.]+)\(?([\w, ]*)\)?`", MANUAL, re.MULTILINE)) == PYTHON
+    assert dict(re.findall(r"^\| `(rlmath\.[\w.]+)\(?([\w,* ]*)\)?`", MANUAL, re.MULTILINE)) == PYTHON
     for name, arguments in PYTHON.items():
         public = pkgutil.resolve_name(name)
         if arguments:
-            assert ", ".join(inspect.signature(public).parameters).removeprefix("self, ") == arguments
+            bare = [inspect.Parameter(p.name, p.kind) for p in inspect.signature(public).parameters.values()]
+            assert str(inspect.Signature(bare)).strip("()").removeprefix("self, ") == arguments
 
 
 def test_the_commands_and_their_flags():

@@ -1,3 +1,4 @@
+import itertools
 import re
 from pathlib import Path
 
@@ -62,6 +63,17 @@ def test_exponents_are_numbers_and_text_stays_as_typed():
 def test_a_preset_gives_way_to_the_recipe():
     algorithm = load_recipe("quickstart", ["algorithm.name=dapo", "algorithm.resample_rounds=1"]).algorithm
     assert (algorithm.clip_high, algorithm.resample_rounds) == (0.28, 1)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), list(itertools.permutations(["grpo", "ppo", "gspo", "kimi", "rloo"], 2))
+)
+def test_renaming_the_algorithm_of_a_resolved_recipe_runs_the_new_one(old, new, tmp_path):
+    resolved = load_recipe("quickstart", [f"algorithm.name={old}", "algorithm.tau=0.7"])
+    (tmp_path / "r.yaml").write_text(resolved.model_dump_json())
+    overrides = ["algorithm.epochs=5", f"algorithm.name={new}"]
+    expected = load_recipe("quickstart", [*overrides, "algorithm.tau=0.7"]).algorithm
+    assert load_recipe(tmp_path / "r.yaml", overrides).algorithm == expected
 
 
 def test_a_repeated_key_is_refused(tmp_path):

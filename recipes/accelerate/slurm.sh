@@ -21,7 +21,7 @@ FIRST_NODE=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 PROCESSES=$((SLURM_NNODES * SLURM_GPUS_ON_NODE))
 
 # In single quotes, so that each node reads its own SLURM_NODEID.
-srun bash -c 'exec accelerate launch --config_file recipes/accelerate/multi-node.yaml \
+srun --kill-on-bad-exit=1 bash -c 'exec accelerate launch --config_file recipes/accelerate/multi-node.yaml \
     --num_machines "$SLURM_NNODES" --num_processes "$PROCESSES" \
     --machine_rank "$SLURM_NODEID" --main_process_ip "$FIRST_NODE" \
     -m rlmath train "$@"' rlmath "$@"

@@ -19,6 +19,22 @@ def asks_for_a_format(text: str) -> bool:
     return _ASKS_FOR_A_FORMAT.search(text) is not None
 
 
+def without_hash_instruction(text: str) -> str:
+    """Drops a request for GSM8K's `#### 18`, which the strict verifier does not take as an answer."""
+    for sentence in _SENTENCE_END.split(text) if "####" in text else ():
+        if _asks_for_hashes(sentence) and not (_MATH.search(sentence) or "?" in sentence):
+            text = text.replace(sentence, "").strip() or text
+    return text
+
+
+def asks_for_a_readable_format(text: str) -> bool:
+    return any("####" not in request[0] for request in _ASKS_FOR_A_FORMAT.finditer(text))
+
+
+def _asks_for_hashes(text: str) -> bool:
+    return asks_for_a_format(text) and not asks_for_a_readable_format(text)
+
+
 def without_instructions(text: str) -> str:
     """A sentence that holds any math stays, since it may be the problem too."""
     sentences = [

@@ -9,7 +9,7 @@ from rlmath.data.answers import same_answer
 from rlmath.data.columns import SOLUTION_COLUMN, Row, Wanted, as_text, column_key
 from rlmath.data.problems import Problem
 from rlmath.errors import UserError
-from rlmath.verify.extract import last_boxed
+from rlmath.verify.extract import last_boxed, last_boxes
 
 # Rewards receive these by name, so a source's own must not shadow them.
 _RESERVED = {"problem", "prompt", "answer", SOLUTION_COLUMN}
@@ -136,9 +136,17 @@ def _choose_answer(candidates: Row) -> tuple[str, str]:
     if answer:
         return answer, working
     if "\\boxed" in solution or "\\fbox" in solution:
-        return last_boxed(solution) or "", solution
+        return _boxed_answer(solution), solution
     # TRL's layout has the bare answer under `solution`. Beside an empty answer, it is only prose.
     return _split_answer(solution) if "####" in solution or not candidates else ("", "")
+
+
+def _boxed_answer(solution: str) -> str:
+    """Boxes side by side are the parts of one answer, unless they only restate each other."""
+    parts = last_boxes(solution)
+    return ", ".join(
+        part for index, part in enumerate(parts) if not any(same_answer(part, x) for x in parts[index + 1 :])
+    )
 
 
 def _split_answer(cell: str) -> tuple[str, str]:
@@ -146,7 +154,7 @@ def _split_answer(cell: str) -> tuple[str, str]:
         is_prose = re.search(r"[A-Za-z]{2,} [A-Za-z]{2,}", cell.replace(answer, "")) is not None
         # Several bare boxes are the parts of one answer.
         if is_prose or cell.count("\\boxed") == 1:
-            return answer, cell if is_prose else ""
+            return _boxed_answer(cell), cell if is_prose else ""
     if "####" not in cell:
         return cell, ""
     # GSM8K: the working, with calculator notes, and then the answer.

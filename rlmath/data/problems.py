@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlmath.data.instructions import asks_for_a_format
+from rlmath.data.instructions import asks_for_a_readable_format, without_hash_instruction
 
 # Work on a text is cached this far back, for sets that hold each row a hundred times.
 RECENT_TEXTS = 2**16
@@ -23,8 +23,13 @@ class Problem:
     @property
     def has_instruction(self) -> bool:
         asked = [message["content"] for message in self.preamble if message["role"] != "assistant"]
-        return any(map(asks_for_a_format, [self.text, *asked]))
+        return any(map(asks_for_a_readable_format, [self.text, *asked]))
 
     def messages(self, instruction: str) -> list[dict[str, str]]:
-        content = f"{self.text}\n\n{instruction}" if instruction and not self.has_instruction else self.text
-        return [*self.preamble, {"role": "user", "content": content}]
+        messages = [*self.preamble, {"role": "user", "content": self.text}]
+        if instruction and not self.has_instruction:
+            messages = [
+                message | {"content": without_hash_instruction(message["content"])} for message in messages
+            ]
+            messages[-1]["content"] += f"\n\n{instruction}"
+        return messages

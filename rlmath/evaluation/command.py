@@ -11,7 +11,7 @@ from accelerate.utils import gather_object
 
 from rlmath.config import DEFAULT_INSTRUCTION, EvalSpec, ModelSpec, Precision
 from rlmath.errors import UserError
-from rlmath.evaluation.benchmarks import Job, collate, list_jobs, load_benchmarks, sample_and_grade
+from rlmath.evaluation.benchmarks import Benchmark, Job, collate, list_jobs, load_benchmarks, sample_and_grade
 from rlmath.evaluation.journal import append_to_journal, journal_name, open_journal
 from rlmath.evaluation.results import read_results, write_results
 from rlmath.evaluation.summary import Summary, describe
@@ -57,7 +57,7 @@ def evaluate_source(
         if state.is_main_process:
             # An unusable folder should fail before the model loads, not after the sampling.
             out.mkdir(parents=True, exist_ok=True)
-            read_results(out)
+            _check_not_in_the_way(out, benchmarks)
 
     policy = load_policy(source, None, dtype, state.device, train=False)
     sampler, params = make_sampler(policy), SamplingParams(max_new_tokens, spec.temperature)
@@ -86,6 +86,14 @@ def evaluate_source(
     summaries = write_results(collate(benchmarks, samples), params, folder)
     journal.unlink(missing_ok=True)
     return folder, summaries
+
+
+def _check_not_in_the_way(out: Path, benchmarks: Sequence[Benchmark]) -> None:
+    """Earlier results may be replaced, as may what an eval left when it died while writing them."""
+    earlier, is_unfinished = read_results(out), any(out.glob("unfinished-*.jsonl"))
+    for name in (benchmark.name for benchmark in benchmarks):
+        if (out / f"{name}.jsonl").exists() and name not in earlier and not is_unfinished:
+            raise UserError(f"The graded samples would overwrite {out / name}.jsonl. Choose another --out.")
 
 
 def _default_folder(journal: str) -> Path:

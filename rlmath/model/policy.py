@@ -61,6 +61,7 @@ class Policy:
 
     def restore(self, folder: Path) -> None:
         """Overwrites the trainable weights, in place, with those that `save` wrote."""
+        manifest = Manifest.read(folder)
         with reading("weights", str(folder)):
             if self.adapter is None:
                 # Tied weights have several names, of which one is saved.
@@ -70,7 +71,7 @@ class Policy:
                     restored |= {id(fill(targets[name], saved)) for name, saved in load_file(file).items()}
                 missing = [name for name, p in self.stock.named_parameters() if id(p) not in restored]
             else:
-                _check_base(folder, Manifest.read(folder), self.base_fingerprint)
+                _check_base(folder, manifest, self.base_fingerprint)
                 tensors = load_file(folder / "adapter_model.safetensors")
                 set_peft_model_state_dict(self.adapter, tensors)
                 expected = get_peft_model_state_dict(self.adapter, save_embedding_layers=False)

@@ -1,5 +1,6 @@
 """The first half of a step: choose problems, sample answers, score them, and compare them."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +23,8 @@ from rlmath.train.batching import Example
 from rlmath.train.folder import Metrics
 from rlmath.train.objective import Objective
 from rlmath.train.statistics import length_metrics, reward_metrics, timed
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,10 @@ class Collector:
         inputs = AdvantageInputs(
             torch.tensor(rewards, dtype=torch.float64).view(shape), torch.tensor(lengths).view(shape)
         )
+        if inputs.rewards.isnan().all():
+            logger.warning(
+                "Every reward function returned None for every rollout, so this step teaches nothing."
+            )
         # Without an estimator, the critic fills them in.
         advantages = self.objective.advantage(inputs) if self.objective.advantage else inputs.rewards
         for place, group in groups.items():

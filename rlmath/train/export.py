@@ -54,13 +54,20 @@ def export(checkpoint: str, folder: Path) -> str:
             tensor.copy_(tensor.to(released_dtype(name)))
     error = (make_network(merged, dtype)(probe).logprobs - before).abs()
 
-    with atomic_folder(folder.resolve()) as partial:
+    # An empty folder may be the working directory or a mount point, so it is filled and not replaced.
+    is_there = folder.exists()
+    staged = folder / ".export" if is_there else folder.resolve()
+    with atomic_folder(staged) as partial:
         if is_kimi:
             write_released(merged, partial)
         else:
             merged.save_pretrained(partial)
         source.tokenizer.save_pretrained(partial)
         Manifest(instruction=instruction).write(partial)
+    if is_there:
+        for path in staged.iterdir():
+            path.rename(folder / path.name)
+        staged.rmdir()
     return (
         f"Merging and rounding moved log-probs by {error.mean():.2g} on average and {error.max():.2g} "
         f"at most, over {len(error)} sampled tokens.\nThe model is in {folder}"

@@ -53,15 +53,25 @@ class RunFolder:
         folders = [self.start, self.warm_start, self.model, self.checkpoints, self.evals, self.rollouts]
         return [path for path in files + folders if path.exists()]
 
+    def stamp(self) -> list[object]:
+        """Changes whenever a run starts here or makes progress. A watcher's evals leave it alone."""
+        paths = [self.recipe_file, self.metrics_file, self.start, self.warm_start, self.model]
+        return [self.checkpoint_steps(), *(path.exists() and path.stat().st_mtime_ns for path in paths)]
+
     @contextmanager
-    def claim(self, recipe: Recipe, step: int) -> Iterator[None]:
-        """Locks the folder, records the recipe, and forgets what came after the checkpoint of `step`."""
+    def claim(self, recipe: Recipe, step: int, stamp: list[object]) -> Iterator[None]:
+        """Locks the folder, records the recipe, and forgets what came after the checkpoint of `step`.
+
+        `stamp` is from before `step` was chosen, which may be minutes ago.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
         except filelock.Timeout as error:
             raise UserError(f"Another run is using {self.path}. Set another out=.") from error
         with lock:
+            if self.stamp() != stamp:
+                raise UserError(f"Another run wrote to {self.path} while this one was starting. Run again.")
             settings = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
             replace_text(self.recipe_file, _HEADER + settings)
             remove_leftovers(self.checkpoints)
@@ -76,7 +86,7 @@ class RunFolder:
             replace_text(self.metrics_file, "".join(map(_line, kept)))
             for parent in (self.evals, self.rollouts):
                 for later in _steps_in(parent):
-                    if later > step:
+                    if later > step or not step:
                         shutil.rmtree(parent / f"step-{later}")
             yield
 

@@ -64,6 +64,7 @@ def load_inputs(recipe: Recipe, source: ModelSource, needs_warm_start: bool) -> 
         raise UserError(f"checkpoint.best: '{best}' is not in eval.benchmarks.{did_you_mean(best, names)}")
     sifter = _Sifter(recipe, benchmarks)
     tasks = _make_tasks(sifter.load("data.train", recipe.data.train), recipe, source)
+    scorer.check_columns(sorted({name for task in tasks for name in task.problem.columns}))
     ptx_data, warm_start_data = _load_ptx(recipe, source, sifter), []
     if recipe.warm_start and needs_warm_start:
         problems = sifter.load("warm_start.data", recipe.warm_start.data, supervised=True)

@@ -37,6 +37,7 @@ def launch(recipe: Recipe) -> None:
 def _run(recipe: Recipe, mesh: DeviceMesh | None) -> None:
     state, folder = PartialState(), RunFolder(recipe.out)
     dtype = resolve_dtype(recipe.model.dtype, state.device)
+    stamp = folder.stamp()
     done = resume_step(folder, recipe)
 
     source = _starting_model(recipe, folder)
@@ -54,7 +55,7 @@ def _run(recipe: Recipe, mesh: DeviceMesh | None) -> None:
     state.wait_for_everyone()
 
     is_main = state.is_main_process
-    claim = folder.claim(recipe, done) if is_main else nullcontext()
+    claim = folder.claim(recipe, done, stamp) if is_main else nullcontext()
     with claim, threads_for(source.config), open_display(is_main) as display:
         if is_main:
             folder.write_removed(inputs.removed)

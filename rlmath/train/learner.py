@@ -87,6 +87,7 @@ class Learner:
 
         rate = self.recipe.optimizer.learning_rate * schedule(self.recipe.optimizer, step, self.recipe.steps)
         norms: list[float] = []
+        steps_before = self.trainee.steps_taken
         if waits_for_critic:
             with torch.no_grad():
                 jobs = self._policy_jobs(examples, statistics)
@@ -102,8 +103,8 @@ class Learner:
                     self.trainee.discard()
                     break
                 norms.append(self.trainee.step(rate))
-        grad_norm = fmean(norms) if norms else 0.0
-        return statistics.averages() | {"grad_norm": grad_norm, "learning_rate": rate, "updates": len(norms)}
+        grad_norm, updates = fmean(norms) if norms else 0.0, self.trainee.steps_taken - steps_before
+        return statistics.averages() | {"grad_norm": grad_norm, "learning_rate": rate, "updates": updates}
 
     def _logprobs(self, network: Network, examples: Sequence[Example]) -> list[tuple[Example, np.ndarray]]:
         temperature = self.recipe.rollout.temperature

@@ -20,7 +20,7 @@ from rlmath.model.manifest import Manifest
 from rlmath.model.sharding import is_first
 from rlmath.model.source import ModelSource
 from rlmath.recipe import load_recipe
-from rlmath.train.atomic import atomic_folder
+from rlmath.train.atomic import atomic_folder, files_in
 from rlmath.train.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def data_fingerprint(tasks: Sequence[Task]) -> str:
 
 
 def seal(checkpoint: Path) -> None:
-    checksums = {file.name: _checksum(file) for file in sorted(checkpoint.iterdir())}
+    checksums = {file.relative_to(checkpoint).as_posix(): _checksum(file) for file in files_in(checkpoint)}
     (checkpoint / "checksums.json").write_text(json.dumps(checksums, indent=2))
 
 
@@ -134,9 +134,10 @@ def keep_starting_model(source: ModelSource, destination: Path) -> None:
         manifest.base.relative_path = os.path.relpath(source.weights, destination.resolve())
     with atomic_folder(destination) as partial:
         manifest.write(partial)
-        for file in original.iterdir():
-            copy = partial / file.name
-            if file.is_file() and not copy.exists() and not file.name.startswith(_TRAINING_STATE):
+        for file in files_in(original):
+            copy = partial / file.relative_to(original)
+            if not copy.exists() and not file.name.startswith(_TRAINING_STATE):
+                copy.parent.mkdir(parents=True, exist_ok=True)
                 try:
                     copy.hardlink_to(file.resolve())
                 except OSError:

@@ -68,7 +68,7 @@ class Trainee:
         frozen = [name for name, p in module.named_parameters() if not p.requires_grad]
         nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, frozen)
         self.model, self.optimizer = module if is_sharded(module) else accelerator.prepare(module), optimizer
-        self._skipped = 0
+        self._skipped = self.steps_taken = 0
         self._losses: list[Tensor] = []
 
     def accumulate(self, jobs: Sequence[Job]) -> None:
@@ -104,6 +104,7 @@ class Trainee:
             logger.warning("Skipped an update whose loss or gradient was not finite.")
         else:
             self.optimizer.step()
+            self.steps_taken += 1
         self.discard()
         return norm
 

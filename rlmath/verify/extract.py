@@ -76,7 +76,7 @@ def extract(response: str, lenient: bool = False) -> str | None:
         return OR.join(_boxed_alternatives(text, boxes))
     if boxes:
         text = text[boxes[-1].end :]
-    return _stated(text) or (_loosely_stated(text) if lenient else None)
+    return _stated(text) or _tagged(text) or (_loosely_stated(text) if lenient else None)
 
 
 def final_box(response: str) -> str | None:
@@ -88,6 +88,13 @@ def last_boxed(text: str) -> str | None:
     """The content of the last complete box; None if there is none, or it is empty."""
     boxes = _boxes(text)
     return (boxes[-1].content or None) if boxes else None
+
+
+def last_boxes(text: str) -> list[str]:
+    """The content of the last complete box, after those of the boxes that stand beside it."""
+    boxes = _boxes(text)
+    contents = {box.content for box in boxes} - {""}
+    return [part for part in _boxed_alternatives(text, boxes) if part in contents] if last_boxed(text) else []
 
 
 def _outside_reasoning(response: str) -> str:
@@ -192,6 +199,14 @@ def _stated(text: str) -> str | None:
     if not answer or _UNCOMMITTED.search(text[max(0, start - REACH) : start].lower().rpartition("\n")[2]):
         return None
     return OR.join([answer, *_alternative_after(text, end)])
+
+
+def _tagged(text: str) -> str | None:
+    """What the one pair of answer tags holds, if it ends the text."""
+    text = text.rstrip()
+    if text.count("<answer>") != 1 or not text.endswith("</answer>"):
+        return None
+    return text.removesuffix("</answer>").partition("<answer>")[2].strip().removesuffix(".") or None
 
 
 def _loosely_stated(text: str) -> str | None:

@@ -73,7 +73,7 @@ def test_a_row_that_cannot_be_read_is_explained(row, settings, message, parse):
     [
         ("Add 1 and 2. Put your final answer within \\boxed{}.", True),
         ("Add 1 and 2. Give the answer as \\boxed{number}.", True),
-        ('Add 1 and 2. Output the final answer after "####".', True),
+        ("Add 1 and 2. Put the answer in <answer> </answer> tags.", True),
         ('Add 1 and 2. End with "Answer: 12".', True),
         ("Add 1 and 2. Use $\\boxed{}$.", True),
         ("Fill in the blank: $3 + \\boxed{} = 7$.", False),
@@ -100,3 +100,32 @@ def test_a_prompt_gets_one_instruction(text, has_its_own):
 def test_the_public_sets_instructions_are_recognised(file, has_its_own, data_dir):
     problems = load_problems(str(data_dir / "train" / file), "train")
     assert {problem.has_instruction for problem in problems} == {has_its_own}
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ('Add 1 and 2. Output the final answer after "####".', "Add 1 and 2."),
+        (
+            "Take 1. What is the result of adding 2, after ####?",
+            "Take 1. What is the result of adding 2, after ####?",
+        ),
+    ],
+)
+def test_a_request_for_hashes_gives_way_to_an_instruction_that_can_be_rewarded(text, kept):
+    problem = Problem(text, "3", "")
+    assert problem.messages("Box it.") == [{"role": "user", "content": f"{kept}\n\nBox it."}]
+    assert problem.messages("") == [{"role": "user", "content": text}]
+
+
+@pytest.mark.parametrize("column", ["solution", "answer"])
+@pytest.mark.parametrize(
+    ("text", "gold"),
+    [
+        ("The roots are $\\boxed{3}$ and $\\boxed{-3}$.", "3, -3"),
+        ("The chance is $\\boxed{\\frac12}$ or $\\boxed{0.5}$.", "0.5"),
+        ("We find $\\boxed{3}$. Doubling that gives $\\boxed{6}$.", "6"),
+    ],
+)
+def test_boxes_side_by_side_are_the_parts_of_one_gold(column, text, gold, parse):
+    assert parse({"problem": "p", column: text}).answer == gold

@@ -135,3 +135,11 @@ def test_an_interrupted_eval_continues_unless_it_has_changed(model, monkeypatch,
         evaluate_model(model, spec, 0, Path("whole"))
         for file in ("sums.jsonl", "results.json"):
             assert Path("runs/eval-1", file).read_text() == Path("whole", file).read_text()
+
+
+def test_a_user_s_file_with_the_name_of_the_graded_samples_is_not_overwritten(model):
+    Path("mine.csv").write_text("problem,answer\n1+1=,2\n")
+    Path("mine.jsonl").write_text("precious")
+    with pytest.raises(UserError, match="would overwrite"):
+        evaluate_model(str(model), EvalSpec(benchmarks="mine.csv", max_new_tokens=2), 0, Path())
+    assert Path("mine.jsonl").read_text() == "precious"

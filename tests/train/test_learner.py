@@ -77,6 +77,14 @@ def test_micro_batches_keep_to_the_budget():
     assert split_by_tokens([2, 30, 6, 2, 2], 12, padded=True) == [[1], [2, 0], [3, 4]]
 
 
+def test_a_skipped_update_is_not_counted(recipe):
+    policy = make_policy()
+    assert (
+        make_learner(policy, recipe).update(make_examples(policy, (torch.inf, 0, 0, 0)), step=1)["updates"]
+        == 0
+    )
+
+
 def test_a_streak_of_bad_gradients_stops_the_run(recipe):
     policy = make_policy()
     learner = make_learner(policy, recipe, ["algorithm.epochs=5"])

@@ -9,9 +9,13 @@ import pytest
 import torch
 
 from rlmath.errors import UserError
+from rlmath.model.tokenizer import byte_tokenizer
 from rlmath.train import train
+from rlmath.train.export import export
 from rlmath.train.folder import RunFolder
+from rlmath.train.inputs import load_inputs
 from rlmath.train.learner import Learner
+from rlmath.train.resume import seal
 
 
 def final_weights(folder):
@@ -90,3 +94,57 @@ def test_the_best_checkpoint_outlasts_the_others():
     folder.metrics_file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     folder.prune_checkpoints(keep=1, best="sums")
     assert checkpoints() == ["step-2", "step-5"]
+
+
+def test_a_run_that_finishes_while_another_starts_is_not_overwritten(recipe, monkeypatch):
+    def load_slowly(*args, **kwargs):
+        monkeypatch.setattr("rlmath.train.launch.load_inputs", load_inputs)
+        train(recipe, ["steps=1"])
+        return load_inputs(*args, **kwargs)
+
+    monkeypatch.setattr("rlmath.train.launch.load_inputs", load_slowly)
+    with pytest.raises(UserError, match="while this one was starting"):
+        train(recipe, ["steps=1", "seed=1"])
+    assert RunFolder(Path("run")).checkpoint_steps() == [1]
+
+
+def test_starting_over_forgets_the_earlier_model_s_evals(recipe):
+    stale = train(recipe, ["steps=0"]) / "evals/step-0/other.jsonl"
+    stale.touch()
+    train(recipe, ["steps=0", "seed=1"])
+    assert stale.parent.exists() and not stale.exists()
+
+
+def test_a_checkpoint_of_a_later_format_is_refused(recipe):
+    checkpoint = train(recipe, ["steps=1"]) / "checkpoints/step-1"
+    (checkpoint / "rlmath.json").write_text('{"format_version": 99}')
+    (checkpoint / "checksums.json").unlink()
+    seal(checkpoint)
+    with pytest.raises(UserError, match="format version 99"):
+        train(recipe, ["steps=2"])
+
+
+def test_a_tokenizer_with_several_chat_templates_is_saved_resumed_and_exported_in_place(recipe, monkeypatch):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = {"default": "{{ messages[0].content }}", "tools": "{{ tools }}"}
+    tokenizer.save_pretrained("tokenizer")
+    for steps in (1, 2):
+        model = train(recipe, [f"steps={steps}", "model.tokenizer=tokenizer"]).resolve() / "model"
+    Path("empty").mkdir()
+    monkeypatch.chdir("empty")
+    export(str(model), Path())
+    assert Path("additional_chat_templates/tools.jinja").exists() and Path("model.safetensors").exists()
+    assert not Path(".export").exists()
+
+
+def test_rewards_that_all_abstain_are_pointed_out(recipe, caplog):
+    Path("mine.py").write_text("def never(completions):\n    return [None] * len(completions)\n")
+    train(recipe, ["steps=1", "rewards=mine.py:never"])
+    assert "teaches nothing" in caplog.text
+
+
+def test_a_reward_s_misspelt_column_is_caught_before_the_run_starts(recipe):
+    Path("mine.py").write_text("def reward(completions, anser):\n    return []\n")
+    with pytest.raises(UserError, match="Did you mean 'answer'"):
+        train(recipe, ["rewards=mine.py:reward"])
+    assert not Path("run").exists()

@@ -110,7 +110,11 @@ def test_a_run_can_grow_but_not_change(recipe, capsys):
     train(recipe, ["steps=1"])
     with pytest.raises(UserError, match=r"a different seed, optimizer\.learning_rate\."):
         train(recipe, ["seed=1", "optimizer.learning_rate=1"])
-    with RunFolder(Path("run")).claim(load_recipe(recipe), 1), pytest.raises(UserError, match="Another run"):
+    folder = RunFolder(Path("run"))
+    with (
+        folder.claim(load_recipe(recipe), 1, folder.stamp()),
+        pytest.raises(UserError, match="Another run is"),
+    ):
         train(recipe)
     assert len(metrics(train(recipe, ["steps=2", "eval.limit=2"]))) == 3
     assert "(step 0 had other eval settings)" in capsys.readouterr().out.splitlines()[-2]

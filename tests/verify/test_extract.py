@@ -167,3 +167,18 @@ def test_the_verdict_carries_the_answer_and_the_reason(answer, gold, reason):
 def test_only_final_box_skips_reasoning():
     text = r"\boxed{\{1\}} <think>\boxed{\frac{1}{2}}"
     assert (final_box(text), last_boxed(text)) == (r"\{1\}", r"\frac{1}{2}")
+
+
+@pytest.mark.parametrize(
+    ("response", "correct"),
+    [
+        ("<think>6 * 12</think> <answer> 72 </answer>", True),
+        ("<answer>72 or 73</answer>", False),
+        ("<answer>73</answer><answer>72</answer>", False),
+        ("<answer>72</answer> or maybe 73", False),
+        ("<answer>not 72</answer>", False),
+        ("<think><answer>72</answer>", False),
+    ],
+)
+def test_one_closing_pair_of_answer_tags_is_a_statement(response, correct):
+    assert bool(verify(response=response, gold="72")) == correct
