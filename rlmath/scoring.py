@@ -19,11 +19,11 @@ from rlmath.config import RewardSpec
 from rlmath.errors import UserError, did_you_mean
 from rlmath.plugins import SAMPLE_ARGUMENTS, describe_error, load_function, parameters
 
-# The training loop logs `reward/mean` and `reward/std` itself.
 ALWAYS_OFFERED = (
     *("prompts", "completions", "completion_ids", "problem", "answer", "solution", "worked_solution"),
     *("trainer_state", "log_metric", "log_extra"),
 )
+# The training loop logs `reward/mean` and `reward/std` itself.
 RESERVED_NAMES = ("mean", "std")
 
 

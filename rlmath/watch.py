@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from accelerate import PartialState
 
-from rlmath.config import BenchmarkSpec, EvalSpec, ModelSpec, Recipe
+from rlmath.config import BenchmarkSpec, EvalSpec, Recipe
 from rlmath.data.sources import load_problems, source_name
 from rlmath.errors import UserError
 from rlmath.evaluation.command import evaluate_source
 from rlmath.evaluation.report import write_report
 from rlmath.evaluation.results import read_results
 from rlmath.evaluation.summary import describe
-from rlmath.model.source import ModelSource, resolve_model
+from rlmath.model.source import resolve_model
 from rlmath.recipe import load_recipe
 from rlmath.train.folder import RunFolder
 
@@ -111,7 +111,7 @@ def _evaluate_step(folder: RunFolder, step: int, spec: EvalSpec, seed: int) -> l
         return []
     source = None
     try:
-        source = _model_at(step, folder, recipe)
+        source = resolve_model(folder.model_at(step, recipe), recipe.seed)
         spec = spec.model_copy(update={"benchmarks": missing})
         _, summaries = evaluate_source(source, recipe.data.instruction, recipe.model.dtype, spec, seed, out)
     except (UserError, OSError) as error:
@@ -126,11 +126,3 @@ def _evaluate_step(folder: RunFolder, step: int, spec: EvalSpec, seed: int) -> l
     gc.collect()
     write_report([folder.path], folder.report)
     return [describe(f"Step {step}, {name}", summary) for name, summary in summaries.items()]
-
-
-def _model_at(step: int, folder: RunFolder, recipe: Recipe) -> ModelSource:
-    own = [folder.checkpoint(step)] if step else [p for p in (folder.warm_start, folder.start) if p.exists()]
-    spec = (
-        ModelSpec(path=str(own[0].resolve()), fp8_experts=recipe.model.fp8_experts) if own else recipe.model
-    )
-    return resolve_model(spec, recipe.seed)

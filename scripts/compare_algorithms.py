@@ -5,7 +5,6 @@ The control gets the same rewards in a shuffled order, and should gain nothing. 
 
 import argparse
 import contextlib
-import json
 import random
 import sys
 from pathlib import Path
@@ -15,6 +14,7 @@ from rlmath.rewards.accuracy import accuracy  # type: ignore[import-not-found]
 
 from rlmath.algorithms.presets import PRESETS
 from rlmath.train import train
+from rlmath.train.folder import RunFolder
 
 ACCURACY = "eval/arithmetic_test/accuracy"
 
@@ -40,8 +40,8 @@ def main() -> None:
         for name, override in arms.items():
             out = arguments.out / name.replace(", ", "-").replace(" ", "-")
             folder = train("quickstart", [*shared, override, f"steps={arguments.steps}", f"out={out}"])
-            rows = (folder / "metrics.jsonl").read_text().splitlines()
-            before, after = (json.loads(rows[index])[ACCURACY] for index in (0, -1))
+            rows = RunFolder(folder).read_metrics()
+            before, after = rows[0][ACCURACY], rows[-1][ACCURACY]
             lines.append(f"| {name} | {before:.1%} | {after:.1%} | {100 * (after - before):+.1f} |")
     print("\n".join(lines))
 

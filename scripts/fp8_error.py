@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from rlmath.config import DEFAULT_INSTRUCTION, ModelSpec
+from rlmath.config import ModelSpec
 from rlmath.data.sources import load_problems
 from rlmath.evaluation.tasks import make_tasks
 from rlmath.model.batch import Batch
@@ -30,7 +30,7 @@ def main() -> None:
         return load_policy(source, None, dtype, device, train=False)
 
     policy = load(torch.bfloat16)
-    instruction = policy.source.manifest.instruction if policy.source.manifest else DEFAULT_INSTRUCTION
+    instruction = policy.source.instruction
     tasks = make_tasks(load_problems(arguments.problems, "test")[:PROBLEMS], policy.source, instruction)
     requests = [Request(task.tokens, 1, (index,)) for index, task in enumerate(tasks)]
     groups = make_sampler(policy).sample(requests, SamplingParams(TOKENS))

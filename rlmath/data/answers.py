@@ -11,6 +11,7 @@ def is_readable(gold: str) -> bool:
 
 
 def same_answer(first: str, second: str) -> bool:
+    # The verifier reads an answer as its gold suggests, so each takes a turn as the gold.
     return first == second or any(
         verify(response=f"\\boxed{{{one}}}", gold=other) for one, other in ((first, second), (second, first))
     )

@@ -1,7 +1,6 @@
 """`rlmath data`: shows what training would make of a source, and saves the cleaned rows."""
 
 import json
-import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ from rlmath.data.sources import load_problems, source_name
 from rlmath.data.spec import SourceSpec
 from rlmath.data.training import sift
 from rlmath.errors import UserError
+from rlmath.files import replace_file
 
 EXAMPLES = 5
 EXCERPT_CHARACTERS = 100
@@ -95,14 +95,9 @@ def _check_out(out: Path, inputs: list[str]) -> None:
 
 
 def _write(out: Path, rows: Iterable[Row]) -> None:
-    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
+    lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-            file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
-        partial.replace(out)
+        replace_file(out, (line.encode(errors="backslashreplace") for line in lines))
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}.") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()

@@ -12,17 +12,13 @@ from rlmath.config import EvalSpec
 from rlmath.data.problems import Problem
 from rlmath.data.sources import load_problems, source_name
 from rlmath.errors import UserError
-from rlmath.evaluation.results import read_results, write_results
 from rlmath.evaluation.samples import Graded, GradedSample
-from rlmath.evaluation.summary import summarize
 from rlmath.evaluation.tasks import Task, check_context, make_tasks
 from rlmath.model.chat import decode
 from rlmath.model.source import ModelSource
 from rlmath.rollout.interface import Request, Rollout, Sampler, SamplingParams
 from rlmath.seeds import Stream
 from rlmath.verify import verify
-
-__all__ = ["Benchmark", "evaluate", "load_benchmarks", "read_results", "summarize", "write_results"]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
-from rlmath.config import DEFAULT_INSTRUCTION, EvalSpec, ModelSpec, Precision
+from rlmath.config import EvalSpec, ModelSpec, Precision
 from rlmath.errors import UserError
 from rlmath.evaluation.benchmarks import Benchmark, Job, collate, list_jobs, load_benchmarks, sample_and_grade
 from rlmath.evaluation.journal import append_to_journal, journal_name, open_journal
@@ -33,8 +33,7 @@ BATCHES_BETWEEN_SAVES = 4
 def evaluate_model(model: str, spec: EvalSpec, seed: int, out: Path | None, fp8_experts: bool = False) -> str:
     """Returns the summary to print, which is empty on all processes but the first."""
     source = resolve_model(ModelSpec(path=model, fp8_experts=fp8_experts))
-    instruction = source.manifest.instruction if source.manifest else DEFAULT_INSTRUCTION
-    folder, summaries = evaluate_source(source, instruction, "auto", spec, seed, out)
+    folder, summaries = evaluate_source(source, source.instruction, "auto", spec, seed, out)
     lines = [describe(name, summary) for name, summary in summaries.items()]
     return "\n".join([*lines, f"Brackets hold 95% intervals. Results are in {folder}"]) if lines else ""
 

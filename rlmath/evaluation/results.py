@@ -1,14 +1,13 @@
 """An eval's folder: `results.json`, and a file of graded samples for each benchmark."""
 
 import json
-import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlmath.errors import UserError
 from rlmath.evaluation.samples import Graded
 from rlmath.evaluation.summary import Summary, summarize
+from rlmath.files import replace_file
 
 if TYPE_CHECKING:  # rlmath.rollout imports torch, which the report does without.
     from rlmath.rollout.interface import SamplingParams
@@ -36,14 +35,3 @@ def write_results(graded: Graded, params: "SamplingParams", folder: Path) -> dic
     text = json.dumps(read_results(folder) | summaries, indent=2) + "\n"
     replace_file(folder / "results.json", [text.encode()])
     return summaries
-
-
-def replace_file(file: Path, parts: Iterable[bytes]) -> None:
-    """A reader finds the old file or the new one, and never half of either."""
-    partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as output:
-            output.writelines(parts)
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 from statistics import fmean
 
+from rlmath.data.answers import same_answer
 from rlmath.evaluation.samples import GradedSample
-from rlmath.verify import Reason, verify
+from rlmath.verify import Reason
 
 # Each comparison of such an answer would run to the verifier's limit again.
 _COMPARED_AS_TEXT = (Reason.TIMEOUT, Reason.TOO_LARGE)
+_equal = lru_cache(maxsize=2**16)(same_answer)
 
 
 def majority_score(samples: Sequence[GradedSample]) -> float:
@@ -32,9 +34,3 @@ def majority_score(samples: Sequence[GradedSample]) -> float:
         elif len(camp) == most:
             winners += camp
     return fmean(answer in correct for answer in winners) if winners else 0.0
-
-
-@lru_cache(maxsize=2**16)
-def _equal(one: str, other: str) -> bool:
-    # The verifier reads an answer as its gold suggests, so each takes a turn as the gold.
-    return any(verify(response=f"\\boxed{{{a}}}", gold=b) for a, b in ((one, other), (other, one)))

@@ -10,7 +10,7 @@ from pathlib import Path
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
-from rlmath.config import ModelSpec
+from rlmath.config import DEFAULT_INSTRUCTION, ModelSpec
 from rlmath.errors import UserError, first_line
 from rlmath.hub import explain_hub_failure, is_hub_id
 from rlmath.model.chat import end_of_turn_id
@@ -37,6 +37,11 @@ class ModelSource:
     @property
     def context_length(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def instruction(self) -> str:
+        """The one that the model was trained with, if rlmath saved it."""
+        return self.manifest.instruction if self.manifest else DEFAULT_INSTRUCTION
 
 
 def resolve_model(spec: ModelSpec, seed: int = 0) -> ModelSource:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from rlmath.config import DEFAULT_INSTRUCTION, ModelSpec
+from rlmath.config import ModelSpec
 from rlmath.data.sources import load_problems
 from rlmath.errors import UserError
 from rlmath.evaluation.tasks import make_tasks
@@ -41,7 +41,7 @@ def export(checkpoint: str, folder: Path) -> str:
         check_loadable(source, None, dtype, device, train=False)
     policy = load_policy(source, None, dtype, device, train=False)
 
-    instruction = source.manifest.instruction if source.manifest else DEFAULT_INSTRUCTION
+    instruction = source.instruction
     tasks = make_tasks(load_problems("arithmetic_test", "test")[:PROBE_PROBLEMS], source, instruction)
     requests = [Request(task.tokens, 1, (index,)) for index, task in enumerate(tasks)]
     groups = make_sampler(policy).sample(requests, SamplingParams(PROBE_TOKENS))

@@ -15,7 +15,7 @@ from typing import Any
 import filelock
 import yaml
 
-from rlmath.config import Recipe
+from rlmath.config import ModelSpec, Recipe
 from rlmath.errors import UserError
 from rlmath.train.atomic import atomic_folder, discard_folder, remove_leftovers, replace_text
 
@@ -43,6 +43,14 @@ class RunFolder:
 
     def checkpoint_steps(self) -> list[int]:
         return sorted(_steps_in(self.checkpoints))
+
+    def model_at(self, step: int, recipe: Recipe) -> ModelSpec:
+        """Step 0 is the run's own copy once it has one, and until then what the recipe names."""
+        copies = (path for path in (self.warm_start, self.start) if path.exists())
+        own = self.checkpoint(step) if step else next(copies, None)
+        if own is None:
+            return recipe.model
+        return ModelSpec(path=str(own.resolve()), fp8_experts=recipe.model.fp8_experts)
 
     def is_ours(self) -> bool:
         return self.recipe_file.is_file() and self.recipe_file.read_bytes().startswith(_HEADER.encode())

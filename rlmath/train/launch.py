@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
 from torch.distributed.device_mesh import DeviceMesh
 
-from rlmath.config import LoraSpec, ModelSpec, Recipe
+from rlmath.config import LoraSpec, Recipe
 from rlmath.model.memory import Footprint, explain_out_of_memory
 from rlmath.model.policy import Policy, check_loadable, load_policy, load_sharded_policy, resolve_dtype
 from rlmath.model.source import ModelSource, resolve_model
@@ -86,10 +86,7 @@ def _run(recipe: Recipe, mesh: DeviceMesh | None) -> None:
 
 
 def _starting_model(recipe: Recipe, folder: RunFolder) -> ModelSource:
-    """The run's own copy once it has one, and until then what the recipe names."""
-    own = next((path for path in (folder.warm_start, folder.start) if path.exists()), None)
-    spec = ModelSpec(path=str(own.resolve()), fp8_experts=recipe.model.fp8_experts) if own else recipe.model
-    return resolve_model(spec, recipe.seed)
+    return resolve_model(folder.model_at(0, recipe), recipe.seed)
 
 
 def _load(recipe: Recipe, source: ModelSource, lora: LoraSpec | None, mesh: DeviceMesh | None) -> Policy:

@@ -7,7 +7,8 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object
 
 from rlmath.config import Recipe
-from rlmath.evaluation.benchmarks import evaluate, summarize, write_results
+from rlmath.evaluation.benchmarks import evaluate
+from rlmath.evaluation.results import write_results
 from rlmath.model.policy import Policy
 from rlmath.train.atomic import shared_folder
 from rlmath.train.experience import Collector, Experience
@@ -112,10 +113,9 @@ class Loop:
             graded = evaluate(
                 self.sampler, tokenizer, inputs.benchmarks, inputs.eval_params, self.recipe.seed
             )
-        if self.writes:
-            write_results(graded, inputs.eval_params, self.folder.evaluation(step))
-        for name, samples in graded.items():
-            summary = summarize(samples)
+        if not self.writes:
+            return metrics
+        for name, summary in write_results(graded, inputs.eval_params, self.folder.evaluation(step)).items():
             metrics |= {
                 f"eval/{name}/{key}": summary[key] for key in ("accuracy", "truncated", "mean_tokens")
             }

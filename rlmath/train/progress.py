@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from rlmath.evaluation.benchmarks import read_results
+from rlmath.evaluation.results import read_results
 from rlmath.train.folder import Metrics, RunFolder
 
 SECONDS_BETWEEN_LOG_LINES = 5

@@ -8,6 +8,7 @@ from typing import Any
 from rlmath.config import BenchmarkSpec, EvalSpec
 from rlmath.errors import UserError
 from rlmath.evaluation.command import evaluate_model
+from rlmath.evaluation.results import read_results
 from rlmath.model.source import resolve_model
 from rlmath.model.weights import skeleton
 from rlmath.recipe import load_recipe
@@ -55,11 +56,11 @@ def run_cell(model: str, seed: int, out: Path, overrides: Sequence[str], benchma
             temperature=temperature,
         )
         evaluate_model(str(path), spec, seed, folder.path / name)
-        return {key: summary["accuracy"] for key, summary in _results(folder.path / name).items()}
+        return {key: summary["accuracy"] for key, summary in read_results(folder.path / name).items()}
 
     rows, ends = folder.read_metrics(), {}
     for when, step, path in (("before", 0, folder.warm_start), ("after", recipe.steps, folder.model)):
-        sampled, k = _results(folder.evaluation(step)), str(recipe.eval.samples)
+        sampled, k = read_results(folder.evaluation(step)), str(recipe.eval.samples)
         ends[when] = {
             "sampled": {name: sampled[name]["accuracy"] for name in HELD_OUT},
             "greedy": evaluate(path, HELD_OUT, 0, f"greedy-{when}"),
@@ -78,7 +79,3 @@ def run_cell(model: str, seed: int, out: Path, overrides: Sequence[str], benchma
     } | ends
     replace_text(file, json.dumps(cell) + "\n")
     return cell
-
-
-def _results(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / "results.json").read_text())

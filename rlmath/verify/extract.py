@@ -93,8 +93,10 @@ def last_boxed(text: str) -> str | None:
 def last_boxes(text: str) -> list[str]:
     """The content of the last complete box, after those of the boxes that stand beside it."""
     boxes = _boxes(text)
+    if not boxes or not boxes[-1].content:
+        return []
     contents = {box.content for box in boxes} - {""}
-    return [part for part in _boxed_alternatives(text, boxes) if part in contents] if last_boxed(text) else []
+    return [part for part in _boxed_alternatives(text, boxes) if part in contents]
 
 
 def _outside_reasoning(response: str) -> str:

@@ -9,8 +9,9 @@ from rlmath.config import EvalSpec, ModelSpec
 from rlmath.data.problems import Problem
 from rlmath.errors import UserError
 from rlmath.evaluation import command
-from rlmath.evaluation.benchmarks import Benchmark, evaluate, load_benchmarks, summarize
+from rlmath.evaluation.benchmarks import Benchmark, evaluate, load_benchmarks
 from rlmath.evaluation.command import evaluate_model
+from rlmath.evaluation.summary import summarize
 from rlmath.evaluation.tasks import Task
 from rlmath.model.chat import encode_texts
 from rlmath.model.source import resolve_model
