@@ -115,11 +115,9 @@ def _project_kernel(
             ins = offset + tl.arange(0, BLOCK_IN)
             x = tl.load(columns + ins[:, None], is_pair & (ins[:, None] < IN), other=0.0)
             inside = (outs < OUT) & (ins[None, :] < IN)
-            block = tl.load(rows + ins[None, :], inside, other=0.0)
-            total = tl.dot(block.to(x.dtype), x, total, input_precision="ieee")
+            total = _add_product(total, tl.load(rows + ins[None, :], inside, other=0.0), x)
             if GATED:
-                block = tl.load(rows + OUT * IN + ins[None, :], inside, other=0.0)
-                up = tl.dot(block.to(x.dtype), x, up, input_precision="ieee")
+                up = _add_product(up, tl.load(rows + OUT * IN + ins[None, :], inside, other=0.0), x)
         if scales is not None:
             total *= tl.load(scales + first_row + outs, outs < OUT)
             if GATED:
@@ -127,3 +125,11 @@ def _project_kernel(
         if GATED:
             total *= tl.sigmoid(total) * up * tl.load(weights + pairs)
         tl.store(result + pairs * OUT + outs, total, (outs < OUT) & is_pair)
+
+
+@triton.jit()
+def _add_product(total: tl.tensor, block: tl.tensor, x: tl.tensor) -> tl.tensor:
+    if block.dtype.is_fp8():
+        # Straight to bf16 takes an instruction so slow that it, and not memory, would set the pace.
+        block = block.to(tl.float32)
+    return tl.dot(block.to(x.dtype), x, total, input_precision="ieee")
