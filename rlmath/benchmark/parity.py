@@ -20,7 +20,9 @@ def run(setup: Setup) -> Iterator[Row]:
     policy.network(Batch.pack(first, setup.device)).logprobs.mean().backward()
     torch.optim.AdamW([p for p in policy.network.parameters() if p.requires_grad], lr=1e-3).step()
 
-    rollouts = make_sampler(policy).sample(setup.requests(1, 1), SamplingParams(setup.size(4096)))[0]
+    # A batch of 8 is large enough to defer its KDA writes.
+    group = make_sampler(policy).sample(setup.requests(1, 8), SamplingParams(setup.size(4096)))[0]
+    rollouts = [max(group, key=lambda rollout: len(rollout.tokens))]
     ours, stock = _error(policy, rollouts), _error(policy, [_through_stock(policy, r) for r in rollouts])
     assert policy.adapter is not None
     with policy.adapter.disable_adapter():

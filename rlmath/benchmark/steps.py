@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import yaml
 
@@ -21,7 +22,10 @@ PROMPTS, SAMPLES, TOKENS = 32, 8, 256
 
 def even_tokens(completion_ids: list[list[int]], log_metric: Callable[..., None], **_: Any) -> list[float]:
     """Random weights never answer right, and would get no gradient from the verifier."""
-    log_metric("held_gib", torch.cuda.memory_allocated() / GIB)
+    free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
+    log_metric("tensors_gib", torch.cuda.memory_allocated() / GIB)
+    log_metric("device_gib", (total - free) / GIB)
+    log_metric("host_gib", psutil.Process().memory_info().rss / GIB)
     return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
 
 
@@ -31,8 +35,9 @@ def ours(setup: Setup) -> Iterator[Row]:
 
 
 def memory_over_time(setup: Setup) -> Iterator[Row]:
-    rows = _train(setup, PROMPTS, SAMPLES, TOKENS, steps=setup.size(20))
-    yield _summarize(rows[1:]) | {"held_gib": [round(row["held_gib"], 3) for row in rows]}
+    """After each step's sampling. Steps differ in their prompts, so a cache keyed by shape would grow."""
+    for row in _train(setup, PROMPTS // 4, SAMPLES, 64, steps=setup.size(20)):
+        yield {key: row[key] for key in ("step", "tensors_gib", "device_gib", "host_gib")}
 
 
 def many_long_rollouts(setup: Setup) -> Iterator[Row]:

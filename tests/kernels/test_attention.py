@@ -54,3 +54,15 @@ def test_a_step_reads_only_its_own_written_tokens(step, dtype, heads, rank, shar
     for row, context in enumerate(contexts):
         expected = (q[row].double() @ context.double().T * 0.05).softmax(-1) @ context[:, :rank].double()
         assert relative_error(output[row], expected) < kernel_tolerance(dtype)
+
+
+@pytest.mark.gpu
+def test_a_step_reaches_pages_past_two_billion_elements():
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        pages, q = torch.zeros(58300, 64, 576, dtype=torch.bfloat16), torch.randn(1, 32, 576).bfloat16()
+        table, lengths = torch.arange(58296, 58300, dtype=torch.int32)[None], torch.tensor([200])
+    context = pages[-4:].normal_().flatten(0, 1)[:200].double()
+    expected = (q[0].double() @ context.T * 0.05).softmax(-1) @ context[:, :512]
+    output = mla_step_triton(q, pages, table, lengths, 512, 0.05)
+    assert relative_error(output[0], expected) < kernel_tolerance(torch.bfloat16)
