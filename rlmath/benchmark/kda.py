@@ -121,7 +121,6 @@ class Bench:
             DIM=DIM,
             ENTRIES=journal.shape[2],
             BLOCK_KEYS=tiling.keys,
-            STAGES=tiling.stages,
             num_warps=tiling.warps,
             maxnreg=tiling.registers,
         )
@@ -173,7 +172,6 @@ def _recurrence_kernel(
     DIM: tl.constexpr,
     ENTRIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """The engine's recurrence with nothing fused around it, which is what fla's kernel does."""
     program = tl.program_id(0)
@@ -192,6 +190,5 @@ def _recurrence_kernel(
         DIM,
         ENTRIES,
         BLOCK_KEYS,
-        STAGES,
     )
     tl.store(output + cells, o)

@@ -18,7 +18,8 @@ def run(setup: Setup) -> Iterator[Row]:
     policy = setup.load()
     first = make_sampler(policy).sample(setup.requests(2, 2), SamplingParams(setup.size(64)))[0]
     policy.network(Batch.pack(first, setup.device)).logprobs.mean().backward()
-    torch.optim.AdamW([p for p in policy.network.parameters() if p.requires_grad], lr=1e-3).step()
+    # So large a step that an engine which missed it would be far outside the rounding error.
+    torch.optim.AdamW([p for p in policy.network.parameters() if p.requires_grad], lr=3e-2).step()
 
     # A batch of 8 is large enough to defer its KDA writes.
     group = make_sampler(policy).sample(setup.requests(1, 8), SamplingParams(setup.size(4096)))[0]

@@ -26,10 +26,7 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     return (weight / scale[..., None]).to(FP8), scale
 
 
-def dequantize(matrices: Matrices, dtype: torch.dtype) -> Tensor:
-    weight, scale = matrices
-    if scale is None:
-        return weight.to(dtype)
+def dequantize(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     if use_triton(weight.device):
         return dequantize_triton(weight, scale, dtype)
     return weight.to(dtype) * scale[..., None].to(dtype)

@@ -22,7 +22,6 @@ class Tiling(NamedTuple):
     keys: int
     """Rows of the state that a program holds at once. With 0 it holds them all, and defers nothing."""
     warps: int
-    stages: int
     registers: int
     """A cap, since the compiler would otherwise spend them all on the rare flush."""
 
@@ -30,10 +29,10 @@ class Tiling(NamedTuple):
 def choose_tiling(heads: int) -> Tiling:
     """`heads` counts the whole batch."""
     if heads <= 128:
-        return Tiling(keys=0, warps=8, stages=1, registers=255)
+        return Tiling(keys=0, warps=8, registers=255)
     if heads <= 1024:
-        return Tiling(keys=16, warps=1, stages=1, registers=255)
-    return Tiling(keys=8, warps=1, stages=1, registers=128)
+        return Tiling(keys=16, warps=1, registers=255)
+    return Tiling(keys=8, warps=1, registers=128)
 
 
 @triton.jit()
@@ -50,7 +49,6 @@ def advance(
     DIM: tl.constexpr,
     ENTRIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> tl.tensor:
     """Takes fp32 vectors, zero past DIM. The state is [key, value], and the scratch [3 + entries, dim].
 
@@ -61,9 +59,7 @@ def advance(
         output = _write_now(q, k, v, decay, strength, state, journal, logged, scratch, DIM)
         tl.store(count, 0)
     else:
-        output = _defer(
-            q, k, v, decay, strength, state, journal, logged, scratch, DIM, ENTRIES, BLOCK_KEYS, STAGES
-        )
+        output = _defer(q, k, v, decay, strength, state, journal, logged, scratch, DIM, ENTRIES, BLOCK_KEYS)
         tl.store(count, logged % ENTRIES + 1)
     return output * DIM**-0.5
 
@@ -122,7 +118,6 @@ def _defer(
     DIM: tl.constexpr,
     ENTRIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> tl.tensor:
     channel = tl.arange(0, q.shape[0])
     inside, flushes = channel < DIM, logged == ENTRIES
@@ -144,11 +139,11 @@ def _defer(
     tl.store(scratch + DIM + channel, fade * q, inside)
     if flushes:
         tl.store(scratch + 2 * DIM + channel, fade, inside)
-        by_key, by_query = _stream(state, journal, scratch, channel, DIM, ENTRIES, BLOCK_KEYS, STAGES)
+        by_key, by_query = _stream(state, journal, scratch, channel, DIM, ENTRIES, BLOCK_KEYS)
         # This step's decay is in the state now.
         decay = tl.zeros_like(decay) + 1
     else:
-        by_key, by_query = _stream(state, journal, scratch, channel, DIM, 0, BLOCK_KEYS, STAGES)
+        by_key, by_query = _stream(state, journal, scratch, channel, DIM, 0, BLOCK_KEYS)
     correction = strength * (v - recalled - by_key)
 
     # After a flush this overwrites an entry that other threads have just read.
@@ -169,13 +164,12 @@ def _stream(
     DIM: tl.constexpr,
     FOLDED: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The state's products with the first two rows of the scratch. It then takes in FOLDED faded entries."""
     tl.debug_barrier()
     values = channel[None, :]
     first, second = tl.zeros(channel.shape, tl.float32), tl.zeros(channel.shape, tl.float32)
-    for start in tl.range(0, DIM, BLOCK_KEYS, num_stages=STAGES):
+    for start in tl.range(0, DIM, BLOCK_KEYS, num_stages=1):
         keys = start + tl.arange(0, BLOCK_KEYS)[:, None]
         is_key = keys < DIM if DIM % BLOCK_KEYS else tl.full(keys.shape, True, tl.int1)
         cells, is_cell = state + keys * DIM + values, is_key & (values < DIM)
@@ -183,9 +177,10 @@ def _stream(
         first += tl.sum(s * tl.load(scratch + keys, is_key, other=0.0), 0)
         second += tl.sum(s * tl.load(scratch + DIM + keys, is_key, other=0.0), 0)
         if FOLDED:
-            s *= tl.load(scratch + 2 * DIM + keys, is_key, other=0.0)
+            # Summed apart from the state, so that this work is done while the state is on its way.
+            change = tl.zeros_like(s)
             for index in tl.static_range(FOLDED):
                 correction = tl.load(journal + (3 * index + 1) * DIM + values, values < DIM, other=0.0)
-                s += tl.load(scratch + (3 + index) * DIM + keys, is_key, other=0.0) * correction
-            tl.store(cells, s, is_cell)
+                change += tl.load(scratch + (3 + index) * DIM + keys, is_key, other=0.0) * correction
+            tl.store(cells, s * tl.load(scratch + 2 * DIM + keys, is_key, other=0.0) + change, is_cell)
     return first, second

@@ -93,7 +93,6 @@ def kda_step_triton(
         ENTRIES=memory.journal.shape[2],
         BLOCK=tile(dim),
         BLOCK_KEYS=min(tiling.keys, tile(dim)),
-        STAGES=tiling.stages,
         num_warps=tiling.warps,
         maxnreg=tiling.registers,
     )
@@ -129,7 +128,6 @@ def _step_kernel(
     ENTRIES: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """One program is one head of one row."""
     program = tl.program_id(0)
@@ -155,7 +153,7 @@ def _step_kernel(
     journal += (slot * HEADS + head) * ENTRIES * 3 * DIM
     counts += slot * HEADS + head
     scratch += program * (3 + ENTRIES) * DIM
-    o = advance(q, k, v, decay, beta, state, journal, counts, scratch, DIM, ENTRIES, BLOCK_KEYS, STAGES)
+    o = advance(q, k, v, decay, beta, state, journal, counts, scratch, DIM, ENTRIES, BLOCK_KEYS)
     tl.store(output + row * PART + channel, o * tl.rsqrt(tl.sum(o * o) / DIM + epsilon) * scale, inside)
 
     if WIDTH > 1:

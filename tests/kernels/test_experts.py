@@ -98,7 +98,7 @@ def test_fp8_rounds_each_row_at_its_own_scale_to_values_that_bf16_holds():
     matrices, exact = store(weight, fp8=True)
     # Three bits of mantissa, and subnormals from 2**-14 of a row's peak or less.
     assert ((exact - weight).abs() <= weight.abs() / 16 + weight.abs().amax(-1, keepdim=True) / 2**17).all()
-    assert torch.equal(dequantize(matrices, torch.bfloat16).double(), exact)
+    assert torch.equal(dequantize(*matrices, torch.bfloat16).double(), exact)
     assert torch.equal(dequantize_triton(*matrices, torch.float32).double(), exact)
 
 

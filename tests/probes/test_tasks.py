@@ -64,7 +64,7 @@ def test_a_solver_gives_the_targets(name, grid, length, device):
 
 @pytest.mark.parametrize("name", TASKS)
 def test_no_fixed_guess_and_no_fixed_look_back_answers(name, device):
-    _, (tokens, targets) = draw(name, 256, "paper", 200, device)
+    _, (tokens, targets) = draw(name, 256, "paper", 2000, device)
     scored = targets != UNSCORED
     assert targets[scored].bincount().max() < 0.02 * scored.sum()
     copied = [(tokens[:, : 256 - lag] == targets[:, lag:]).sum() for lag in range(256)]
