@@ -1,17 +1,20 @@
 """Log-probs of given tokens, in fp32, a few rows of logits at a time."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from rlmath.kernels.backend import use_triton
+from rlmath.kernels.softmax import (
+    TokenScores,
+    logit_gradient_torch,
+    logit_gradient_triton,
+    score_logits_torch,
+    score_logits_triton,
+)
+
 CHUNK_ELEMENTS = 2**27
-
-
-class TokenScores(NamedTuple):
-    logprobs: Tensor
-    entropy: Tensor
-    """Of the whole distribution at each position; for logging, so it has no gradient."""
 
 
 def chunk_rows(vocabulary: int) -> int:
@@ -26,12 +29,6 @@ def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:
         return a.float() @ b.float()
 
 
-def score_logits(logits: Tensor, targets: Tensor, temperature: float) -> TokenScores:
-    logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-    entropy = torch.special.entr(logprobs.detach().exp()).sum(-1)
-    return TokenScores(logprobs.gather(1, targets[:, None])[:, 0], entropy)
-
-
 def score_tokens(hidden: Tensor, head: Tensor, targets: Tensor, temperature: float) -> TokenScores:
     """hidden: [tokens, width]; head: [vocabulary, width]; targets: [tokens]."""
     return TokenScores(*_ChunkedScores.apply(hidden, head, targets, temperature))
@@ -44,28 +41,31 @@ class _ChunkedScores(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(hidden, head, targets)
-        ctx.temperature = temperature
-        head, rows = head.to(hidden.dtype), chunk_rows(len(head))
+        score = score_logits_triton if use_triton(hidden.device) else score_logits_torch
+        cast, rows = head.to(hidden.dtype), chunk_rows(len(head))
         chunks = [
-            score_logits(matmul_fp32(part, head.T), wanted, temperature)
+            score(matmul_fp32(part, cast.T), wanted, temperature)
             for part, wanted in zip(hidden.split(rows), targets.split(rows), strict=True)
         ]
         logprobs, entropy = map(torch.cat, zip(*chunks, strict=True))
+        ctx.save_for_backward(hidden, head, targets, logprobs)
+        ctx.temperature = temperature
         ctx.mark_non_differentiable(entropy)
         return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        hidden, head, targets = ctx.saved_tensors
+        hidden, head, targets, logprobs = ctx.saved_tensors
+        gradient = logit_gradient_triton if use_triton(hidden.device) else logit_gradient_torch
         head, rows = head.to(hidden.dtype), chunk_rows(len(head))
         grad_hidden = torch.empty_like(hidden)
         grad_head = torch.zeros_like(head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for start in range(0, len(hidden), rows):
             part = slice(start, start + rows)
-            scale = grad[part, None] / ctx.temperature
-            grad_logits = matmul_fp32(hidden[part], head.T).div_(ctx.temperature).softmax(-1).mul_(-scale)
-            grad_logits = grad_logits.scatter_add_(1, targets[part, None], scale).to(hidden.dtype)
+            logits = matmul_fp32(hidden[part], head.T)
+            grad_logits = gradient(
+                logits, targets[part], ctx.temperature, logprobs[part], grad[part], hidden.dtype
+            )
             grad_hidden[part] = matmul_fp32(grad_logits, head)
             if grad_head is not None:
                 grad_head += matmul_fp32(grad_logits.T, hidden[part])

@@ -12,8 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from rlmath.kernels.add_norm import add_norm
-from rlmath.kernels.logprobs import TokenScores, matmul_fp32, score_tokens
+from rlmath.kernels.logprobs import matmul_fp32, score_tokens
 from rlmath.kernels.packing import Packing
+from rlmath.kernels.softmax import TokenScores
 from rlmath.model.activations import layers_that_fit
 from rlmath.model.batch import Batch
 from rlmath.model.cache import Cache, Prefill, Rows

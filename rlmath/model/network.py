@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from rlmath.kernels.logprobs import TokenScores, chunk_rows, score_logits
+from rlmath.kernels.logprobs import chunk_rows
+from rlmath.kernels.softmax import TokenScores, score_logits_torch
 from rlmath.model.batch import Batch
 
 
@@ -76,7 +77,7 @@ class PaddedNetwork(Network):
         logits = self._at_scored_positions(partial(type(self.stock).forward, self.stock), "logits", batch)
 
         def score(part: Tensor, targets: Tensor) -> TokenScores:
-            return score_logits(part.float(), targets, temperature)
+            return score_logits_torch(part.float(), targets, temperature)
 
         rows = chunk_rows(logits.shape[1])
         parts = zip(logits.split(rows), batch.targets.split(rows), strict=True)

@@ -3,7 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlmath.kernels.logprobs import score_tokens
-from tests.helpers import KERNEL_DEVICE, KERNEL_DTYPES, kernel_tolerance, relative_error
+from tests.helpers import KERNEL_DEVICE, KERNEL_DTYPES, kernel_tolerance, needs_triton, relative_error
 
 
 class LargestTensor(TorchDispatchMode):
@@ -11,14 +11,21 @@ class LargestTensor(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
+        # Triton's interpreter views tensors as bytes.
+        if isinstance(result, torch.Tensor) and result.is_floating_point():
             self.elements = max(self.elements, result.numel())
         return result
 
 
+@pytest.fixture(params=[pytest.param(False, id="torch"), pytest.param(True, id="triton", marks=needs_triton)])
+def backend(request, monkeypatch):
+    monkeypatch.setattr("rlmath.kernels.logprobs.use_triton", lambda device: request.param)
+    monkeypatch.setattr("rlmath.kernels.softmax.MAX_BLOCK", 512)
+
+
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
-def test_chunks_match_float64_and_the_whole_logits_never_exist(dtype, temperature, monkeypatch):
+def test_chunks_match_float64_and_the_whole_logits_never_exist(dtype, temperature, backend, monkeypatch):
     monkeypatch.setattr("rlmath.kernels.logprobs.CHUNK_ELEMENTS", 16 * 1000)
     torch.manual_seed(0)
     hidden = torch.randn(100, 16).to(KERNEL_DEVICE, dtype).requires_grad_()
@@ -38,3 +45,25 @@ def test_chunks_match_float64_and_the_whole_logits_never_exist(dtype, temperatur
     assert relative_error(scores.entropy, expected.entropy()) < 1e-5
     assert relative_error(hidden.grad, exact_hidden.grad) < kernel_tolerance(dtype)
     assert relative_error(head.grad, exact_head.grad) < kernel_tolerance(dtype)
+
+
+@pytest.mark.parametrize("spread", [1e-3, 300.0])
+@pytest.mark.parametrize("vocabulary", [7, 1100, pytest.param(163840, marks=pytest.mark.gpu)])
+def test_flat_and_peaked_rows_match_float64_and_a_broken_one_is_not_finite(vocabulary, spread, backend):
+    torch.manual_seed(0)
+    with KERNEL_DEVICE:
+        # Each row picks out one column of the head, so the logits are exact.
+        hidden, head = torch.eye(4), (spread * torch.randn(vocabulary, 4) - 500).requires_grad_()
+        targets = torch.tensor([0, vocabulary - 1, head[:, 2].argmax(), head[:, 3].argmin()])
+    scores = score_tokens(hidden, head, targets, 1)
+    scores.logprobs.sum().backward()
+
+    exact = head.detach().double().requires_grad_()
+    expected = torch.distributions.Categorical(logits=exact.T)
+    expected.log_prob(targets).sum().backward()
+    assert relative_error(scores.logprobs, expected.log_prob(targets)) < 1e-5
+    assert scores.entropy.tolist() == pytest.approx(expected.entropy().tolist(), abs=1e-4)
+    assert relative_error(head.grad, exact.grad) < 1e-4
+
+    hidden[1, 1] = torch.nan
+    assert score_tokens(hidden, head, targets, 1).logprobs.isnan().tolist() == [False, True, False, False]
