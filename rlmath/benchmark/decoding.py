@@ -1,5 +1,6 @@
 """One decoding step of the whole model, through the engine's runner, with a cache of random contents."""
 
+import gc
 from collections.abc import Iterator
 
 import numpy as np
@@ -55,6 +56,7 @@ def against_context(setup: Setup) -> Iterator[Row]:
                     milliseconds = 1000 * time_step(network, batch, context)[0]
                     yield {"model": name, "batch": batch, "context": context, "step_ms": milliseconds}
         del network
+        gc.collect()
         free_memory(setup.device)
 
 
