@@ -15,6 +15,6 @@ def plot_context(rows: list[Row], card: str, file: Path) -> None:
             line = [row for row in rows if (row["model"], row["batch"]) == (model, batch)]
             axes.plot([row["context"] for row in line], [row["step_ms"] for row in line], "o-", label=model)
         axes.set(title=f"Batch {batch}, {card}", xlabel="tokens of context", ylabel="ms a token")
-        axes.set(xscale="log", ylim=(0, None))
+        axes.set(xscale="log", ylim=(0, 1.1 * max(row["step_ms"] for row in rows if row["batch"] == batch)))
         axes.legend()
     figure.savefig(file, dpi=120)
