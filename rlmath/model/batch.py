@@ -21,6 +21,15 @@ class Episode(Protocol):
 
 
 @dataclass(frozen=True)
+class Demonstration:
+    """An episode that was not sampled, and so has no routing to replay."""
+
+    prompt: list[int]
+    tokens: list[int]
+    experts: None = None
+
+
+@dataclass(frozen=True)
 class Batch:
     inputs: Tensor
     """[tokens]: each prompt and its completion, less the last token, from which nothing is predicted."""

@@ -12,11 +12,10 @@ from transformers import KimiLinearConfig, KimiLinearForCausalLM, PreTrainedMode
 from transformers.models.kimi_linear.modeling_kimi_linear import KimiLinearExperts
 
 from rlmath.kernels.fp8 import FP8, Matrices, quantize
+from rlmath.model.released import EXPERT_PARTS
 
-# Transformers' stacked tensors, and the released checkpoint's matrices that make up one expert of each.
-_PARTS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 ExpertSource = Callable[[int, str, Tensor], Tensor]
-"""Takes a layer's index, a key of `_PARTS` and a tensor of the right shape. Returns the wide weights."""
+"""From a layer's index, a key of `EXPERT_PARTS` and a tensor of the right shape, to the wide weights."""
 
 
 class WithoutExperts(KimiLinearForCausalLM):
@@ -36,14 +35,16 @@ def sparse_blocks(model: PreTrainedModel) -> list[tuple[int, Any]]:
 
 
 def matrices(experts: Any) -> list[Matrices]:
-    return [Matrices(getattr(experts, name), getattr(experts, f"{name}_scale", None)) for name in _PARTS]
+    return [
+        Matrices(getattr(experts, name), getattr(experts, f"{name}_scale", None)) for name in EXPERT_PARTS
+    ]
 
 
 def add_experts(model: PreTrainedModel, source: ExpertSource, device: torch.device) -> PreTrainedModel:
     for index, block in sparse_blocks(model):
         with torch.device("meta"):
             experts = KimiLinearExperts(model.config)
-        for name in _PARTS:
+        for name in EXPERT_PARTS:
             shape = getattr(experts, name)
             wide = source(index, name, shape)
             if wide.shape != shape.shape:
@@ -79,7 +80,9 @@ def experts_in(folder: Path, device: torch.device) -> Iterator[ExpertSource]:
                 return tensor(stacked)
             prefix = f"model.layers.{layer}.block_sparse_moe.experts"
             parts = [
-                tensor(f"{prefix}.{e}.{part}.weight") for e in range(len(shape)) for part in _PARTS[name]
+                tensor(f"{prefix}.{e}.{part}.weight")
+                for e in range(len(shape))
+                for part in EXPERT_PARTS[name]
             ]
             return torch.cat(parts).unflatten(0, (len(shape), -1))
 

@@ -15,6 +15,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from rlmath.errors import UserError
 from rlmath.model.rotary import has_rotary_positions
 
+# Transformers' stacked tensors, and the released checkpoint's matrices that make up one expert of each.
+EXPERT_PARTS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 SHARD_BYTES = 5 * 10**9
 _COPIED_KEYS = """
     bos_token_id eos_token_id hidden_act hidden_size initializer_range intermediate_size kv_lora_rank
@@ -75,7 +77,7 @@ def released_tensors(named: dict[str, Tensor], config: PreTrainedConfig) -> Iter
             for letter, part in zip("qkv", tensor.chunk(3), strict=True):
                 yield name.replace("conv1d", f"{letter}_conv1d"), part
         elif parent.endswith(".experts"):
-            matrices = ("w1", "w3") if leaf == "gate_up_proj" else ("w2",)
+            matrices = EXPERT_PARTS[leaf]
             for expert, fused in enumerate(tensor):
                 for matrix, part in zip(matrices, fused.chunk(len(matrices)), strict=True):
                     yield f"{parent}.{expert}.{matrix}.weight", part

@@ -5,16 +5,16 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
-import filelock
 import safetensors.torch
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
 from torch import Tensor
 
 from rlmath.errors import UserError
+from rlmath.files import replace_file
 from rlmath.probes.grids import Cell, Grid
 from rlmath.probes.results import Result
-from rlmath.train.atomic import explain_full_disk, replace_text
+from rlmath.train.atomic import explain_full_disk, lock_folder, replace_text
 
 
 class _Record(BaseModel):
@@ -33,11 +33,7 @@ class Folder:
         """Locks the folder, and reads the results that it holds."""
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Give --out a folder.")
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout as error:
-            raise UserError(f"Another probe is using {self.path}. Wait, or give another --out.") from error
+        lock = lock_folder(self.path, f"Another probe is using {self.path}. Wait, or give another --out.")
         with lock, explain_full_disk(self.path):
             if self.results_file.exists():
                 self.results = self._read_results()
@@ -63,9 +59,7 @@ class Folder:
         return self.path / f"{cell.name}.safetensors"
 
     def save_state(self, cell: Cell, state: dict[str, Tensor]) -> None:
-        partial = self.path / ".state.partial"
-        partial.write_bytes(safetensors.torch.save(state))
-        partial.replace(self.state_file(cell))
+        replace_file(self.state_file(cell), [safetensors.torch.save(state)])
 
     def load_state(self, cell: Cell) -> dict[str, Tensor]:
         """Empty if the file is missing or damaged."""

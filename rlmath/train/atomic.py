@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done."""
+"""Writes that neither a crash nor a second writer can leave half done."""
 
 import errno
 import os
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
+import filelock
 from safetensors import SafetensorError
 
 from rlmath.errors import UserError, first_line
@@ -32,6 +33,15 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         ) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def lock_folder(folder: Path, if_taken: str) -> AbstractContextManager[object]:
+    """Makes the folder if need be, and keeps a second writer out of it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        return filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise UserError(if_taken) from error
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -12,12 +12,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
 import yaml
 
 from rlmath.config import ModelSpec, Recipe
 from rlmath.errors import UserError
-from rlmath.train.atomic import atomic_folder, discard_folder, remove_leftovers, replace_text
+from rlmath.train.atomic import atomic_folder, discard_folder, lock_folder, remove_leftovers, replace_text
 
 logger = logging.getLogger(__name__)
 
@@ -72,12 +71,7 @@ class RunFolder:
 
         `stamp` is from before `step` was chosen, which may be minutes ago.
         """
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout as error:
-            raise UserError(f"Another run is using {self.path}. Set another out=.") from error
-        with lock:
+        with lock_folder(self.path, f"Another run is using {self.path}. Set another out=."):
             if self.stamp() != stamp:
                 raise UserError(f"Another run wrote to {self.path} while this one was starting. Run again.")
             settings = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

@@ -11,11 +11,12 @@ from rlmath.data.training import load_training_problems
 from rlmath.errors import UserError, did_you_mean
 from rlmath.evaluation.benchmarks import Benchmark, load_benchmarks
 from rlmath.evaluation.tasks import Task, check_context, make_tasks
+from rlmath.model.batch import Demonstration
 from rlmath.model.source import ModelSource
 from rlmath.rollout.interface import SamplingParams
 from rlmath.scoring import Scorer
 from rlmath.train.objective import Objective, load_objective
-from rlmath.train.warm_start import Demonstration, make_demonstrations
+from rlmath.train.warm_start import make_demonstrations
 
 logger = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
 from torch.distributed.device_mesh import DeviceMesh
 
 from rlmath.config import LoraSpec, Recipe
+from rlmath.model.batch import Demonstration
 from rlmath.model.memory import Footprint, explain_out_of_memory
 from rlmath.model.policy import Policy, check_loadable, load_policy, load_sharded_policy, resolve_dtype
 from rlmath.model.source import ModelSource, resolve_model
@@ -20,7 +21,7 @@ from rlmath.train.processes import join_processes
 from rlmath.train.progress import Display, final_report, open_display
 from rlmath.train.recorder import check_trackers
 from rlmath.train.resume import keep_starting_model, resume_step
-from rlmath.train.warm_start import Demonstration, warm_start
+from rlmath.train.warm_start import warm_start
 
 logger = logging.getLogger(__name__)
 

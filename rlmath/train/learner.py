@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from rlmath.algorithms.control import Caution
 from rlmath.algorithms.losses import LossInputs, with_corrections
 from rlmath.config import Recipe
-from rlmath.model.batch import Batch, input_length
+from rlmath.model.batch import Batch, Demonstration, input_length
 from rlmath.model.copies import snapshot
 from rlmath.model.network import Network
 from rlmath.model.sharding import Sharding
@@ -28,7 +28,6 @@ from rlmath.train.folder import Metrics
 from rlmath.train.objective import Objective
 from rlmath.train.statistics import UpdateStatistics
 from rlmath.train.trainee import Job, Trainee, fillers, schedule
-from rlmath.train.warm_start import Demonstration
 
 
 class Learner:

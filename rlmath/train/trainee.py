@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 
 from rlmath.config import OptimizerSpec
 from rlmath.errors import UserError
-from rlmath.model.batch import Batch
+from rlmath.model.batch import Batch, Demonstration
 from rlmath.model.sharding import fill, gather_on_first, is_first, is_sharded, whole
 from rlmath.model.source import reading
 
@@ -27,17 +26,11 @@ Job = Callable[[nn.Module], Tensor]
 """Runs the module on one micro-batch, and returns its share of a loss that spans all processes."""
 
 
-@dataclass(frozen=True)
-class _Filler:
-    prompt: list[int] = field(default_factory=lambda: [0, 0])
-    tokens: list[int] = field(default_factory=lambda: [0, 0])
-    experts: None = None
-
-
 def fillers(module: nn.Module, passes: int, at_least: int = 0) -> list[Batch]:
     """Batches to run beside `passes` real ones. A sharded pass takes all processes, so each needs as many."""
     needed = max(at_least, *gather_object([passes])) if is_sharded(module) else at_least
-    return [Batch.pack([_Filler()], next(module.parameters()).device) for _ in range(needed - passes)]
+    filler = Demonstration([0, 0], [0, 0])
+    return [Batch.pack([filler], next(module.parameters()).device) for _ in range(needed - passes)]
 
 
 def _no_loss(batch: Batch, model: nn.Module) -> Tensor:

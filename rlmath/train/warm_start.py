@@ -6,7 +6,6 @@ import math
 import tempfile
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -23,7 +22,7 @@ from rlmath.config import WarmStartSpec
 from rlmath.data.problems import Problem
 from rlmath.errors import UserError
 from rlmath.evaluation.tasks import make_tasks
-from rlmath.model.batch import Batch
+from rlmath.model.batch import Batch, Demonstration
 from rlmath.model.chat import encode_texts, end_of_turn_id
 from rlmath.model.policy import Policy
 from rlmath.model.source import ModelSource
@@ -35,13 +34,6 @@ logger = logging.getLogger(__name__)
 PROBABILITY_WINDOW = 8
 Report = Callable[[int, float, float], None]
 """Takes the step, its loss, and the recent probability of a whole demonstration."""
-
-
-@dataclass(frozen=True)
-class Demonstration:
-    prompt: list[int]
-    tokens: list[int]
-    experts: None = None
 
 
 def make_demonstrations(

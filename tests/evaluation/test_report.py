@@ -83,16 +83,6 @@ def test_a_lone_run_is_compared_with_its_start_while_it_has_the_samples(tmp_path
     assert "step 0: none; the graded samples are missing" in write_report([run], run / "report.html")
 
 
-def test_results_without_intervals_get_them_from_the_samples(tmp_path):
-    run = make_run(tmp_path / "run", {0: solving(2)})
-    file = run / "evals/step-0/results.json"
-    whole = json.loads(file.read_text())["sums"]
-    file.write_text(
-        json.dumps({"sums": {k: whole[k] for k in ("accuracy", "temperature", "max_new_tokens")}})
-    )
-    assert read_runs([run])[0].evals["sums"][0].summary == whole
-
-
 def test_a_run_that_has_barely_begun_is_reported_without_torch_or_random_numbers(tmp_path):
     run = make_run(tmp_path / r"_$\oops$ 数", {}, [])
     (run / "metrics.jsonl").write_text('{"step": 0, "reward/mean": null}\n{"step": 1, "rew')

@@ -6,7 +6,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 from rlmath.errors import UserError
 from rlmath.evaluation.results import read_results
 from rlmath.evaluation.samples import GradedSample
-from rlmath.evaluation.summary import Summary, summarize
+from rlmath.evaluation.summary import Summary
 
 _SUMMARY_KEYS = {
     *("accuracy", "accuracy_low", "accuracy_high", "problems", "samples", "pass_at_k", "maj_at_k"),
@@ -131,20 +130,10 @@ def _read_evals(parent: Path) -> dict[str, list[Eval]]:
     evals = defaultdict(list)
     for step, folder in sorted((int(match[1]), parent / match[0]) for match in matches if match):
         for name, summary in read_results(folder).items():
-            file = folder / f"{name}.jsonl"
-            evals[name].append(Eval(name, step, _complete(summary, file), file))
+            if not (isinstance(summary, dict) and summary.keys() >= _SUMMARY_KEYS):
+                raise UserError(f"{folder / 'results.json'} lacks figures for '{name}'. Move it away.")
+            evals[name].append(Eval(name, step, summary, folder / f"{name}.jsonl"))
     return dict(evals)
-
-
-def _complete(summary: Summary, samples: Path) -> Summary:
-    """Figures that an older rlmath did not write are worked out from the samples."""
-    with suppress(OSError, ValueError, TypeError, AttributeError, IndexError):
-        if not summary.keys() >= _SUMMARY_KEYS:
-            rows = map(json.loads, samples.read_bytes().splitlines())
-            summary = summary | summarize([GradedSample(**row) for row in rows])
-        if summary.keys() >= _SUMMARY_KEYS:
-            return summary
-    raise UserError(f"{samples.with_name('results.json')} lacks figures for '{samples.stem}'. Move it away.")
 
 
 def _without_response(line: bytes) -> dict[str, Any]:
