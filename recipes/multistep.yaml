@@ -1,5 +1,5 @@
 # A small 3:1 hybrid learns multi-step math from scratch, on one GPU, with no download.
-# scripts/compare_twins.py trains it beside its all-MLA twin. The settings have not been tuned on a GPU.
+# scripts/compare_twins.py trains it beside its all-MLA twin. The RL settings are not yet shown to gain.
 steps: 150
 
 model:
@@ -26,10 +26,10 @@ data:
   # The sets share no problem, but they do share their wording, which would look like a leak.
   decontaminate: false
 
-# A fixed length, so that both twins see the same data.
+# A fixed length, so that both twins see the same data. It leaves the hybrid at about 40%.
 warm_start:
   data: multistep
-  steps: 900
+  steps: 500
   batch_size: 64
   learning_rate: 1.0e-3
 
@@ -39,11 +39,13 @@ rollout:
   max_new_tokens: 512
 
 optimizer:
-  learning_rate: 5.0e-5
+  # One wrong byte in 200 loses the answer: with no warm-up, accuracy sags at 5e-5 and collapses at 2e-4.
+  learning_rate: 1.5e-5
+  warmup_steps: 15
   schedule: linear
 
 learner:
-  micro_batch_tokens: 65536
+  micro_batch_tokens: 32768
 
 eval:
   benchmarks: [multistep_test, multistep_hard]

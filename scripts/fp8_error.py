@@ -7,12 +7,11 @@ import torch
 from rlmath.config import ModelSpec
 from rlmath.data.sources import load_problems
 from rlmath.evaluation.tasks import make_tasks
-from rlmath.model.batch import Batch
+from rlmath.model.batch import Batch, Demonstration
 from rlmath.model.policy import Policy, load_policy
 from rlmath.model.source import resolve_model
 from rlmath.rollout import make_sampler
 from rlmath.rollout.interface import Request, SamplingParams
-from rlmath.train.warm_start import Demonstration
 
 PROBLEMS, TOKENS = 100, 256
 
