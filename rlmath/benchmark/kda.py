@@ -36,7 +36,7 @@ def run(setup: Setup) -> Iterator[Row]:
         fla_step = []
         for conv, norm in itertools.product(CONV_CONFIGS, NORM_CONFIGS):
             with _pinned(conv, norm):
-                fla_step.append(bench.time(bench.fla_step, ages=1))
+                fla_step.append(bench.time(bench.fla_step))
         yield {
             "batch": batch,
             "recurrence_us": bench.time(bench.recurrence),
@@ -85,11 +85,9 @@ class Bench:
         self.fla_tails = [F.pad(memory.tails.mT, (1, 0)).contiguous() for memory in self.memories]
         self.fla_states = [memory.state.mT.contiguous() for memory in self.memories]
 
-    def time(self, step: Callable[[int, int], object], ages: int = JOURNAL_LENGTH) -> float:
+    def time(self, step: Callable[[int, int], object]) -> float:
         """Over a whole cycle of the journal, its flush included."""
-        calls = list(
-            itertools.product(range(JOURNAL_LENGTH, JOURNAL_LENGTH + ages), range(len(self.memories)))
-        )
+        calls = list(itertools.product(range(JOURNAL_LENGTH, 2 * JOURNAL_LENGTH), range(len(self.memories))))
         return 1e6 * graph_seconds(lambda: [step(layer, age) for age, layer in calls]) / len(calls)
 
     def check(self) -> None:

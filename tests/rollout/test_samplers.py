@@ -16,6 +16,7 @@ from rlmath.rollout.interface import Request, SamplingParams
 from rlmath.rollout.runner import Runner, bucket
 from tests.helpers import (
     EVERY_LINEAR,
+    KERNEL_DEVICE,
     TINY_KIMI,
     TINY_LLAMA,
     WIDE_KIMI,
@@ -124,6 +125,22 @@ def test_the_engine_matches_the_stock_model_through_the_triton_kernels(monkeypat
     # The third rollout joined at step 6 and kept the first two's rhythm, so it flushed at step 9 of 12.
     (runner,) = runners
     assert (runner.cache.counts[:, runner.stepped_slot] == 12 - JOURNAL_LENGTH).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiled_for", [512, 8192])
+def test_samples_forked_between_flushes_match_the_stock_model(tiled_for, monkeypatch):
+    monkeypatch.setattr("rlmath.kernels.kda_step.choose_tiling", lambda _: choose_tiling(tiled_for))
+    logged_at_forks, fork = set(), Cache.fork
+
+    def watched_fork(cache, *arguments):
+        logged_at_forks.add(int(cache.counts[0, arguments[-1], 0]))
+        fork(cache, *arguments)
+
+    monkeypatch.setattr(Cache, "fork", watched_fork)
+    policy = make_policy(TINY_KIMI | MANY_ENDS, device=KERNEL_DEVICE)
+    assert errors(sample(make_sampler(policy, max_batch=5)), oracle(policy)).max() < TOLERANCE
+    assert len(logged_at_forks - {0, JOURNAL_LENGTH}) > 1
 
 
 @pytest.mark.parametrize("lora", [None, LoraSpec(targets=EVERY_LINEAR)], ids=["full", "lora"])
