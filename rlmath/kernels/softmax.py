@@ -1,6 +1,6 @@
 """From rows of fp32 logits to given tokens' log-probs, and back. Each kernel reads the logits once.
 
-The kernels are for a plain output layer: a logit of -inf, as a mask gives, would make the entropy NaN.
+The kernels take a matrix product as it comes: contiguous, and with no masked logit of -inf.
 """
 
 from __future__ import annotations
@@ -40,13 +40,7 @@ def score_logits_triton(logits: Tensor, targets: Tensor, temperature: float) -> 
     rows, width = logits.shape
     scores, block = TokenScores(logits.new_empty(rows), logits.new_empty(rows)), min(MAX_BLOCK, tile(width))
     _score_kernel[(rows,)](
-        logits.contiguous(),
-        targets.contiguous(),
-        float(temperature),
-        *scores,
-        WIDTH=width,
-        BLOCK=block,
-        num_warps=8,
+        logits, targets.contiguous(), float(temperature), *scores, WIDTH=width, BLOCK=block, num_warps=8
     )
     return scores
 
@@ -55,10 +49,10 @@ def logit_gradient_triton(
     logits: Tensor, targets: Tensor, temperature: float, logprobs: Tensor, grad: Tensor, dtype: torch.dtype
 ) -> Tensor:
     rows, width = logits.shape
-    gradient, block = logits.new_empty(rows, width, dtype=dtype), min(MAX_BLOCK, tile(width))
-    inputs = (part.contiguous() for part in (logits, targets, logprobs, grad))
+    gradient, block = torch.empty_like(logits, dtype=dtype), min(MAX_BLOCK, tile(width))
+    by_row = (part.contiguous() for part in (targets, logprobs, grad))
     _gradient_kernel[(rows * triton.cdiv(width, block),)](
-        *inputs, float(temperature), gradient, WIDTH=width, BLOCK=block, num_warps=8
+        logits, *by_row, float(temperature), gradient, WIDTH=width, BLOCK=block, num_warps=8
     )
     return gradient
 

@@ -12,7 +12,7 @@ class LargestTensor(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         # Triton's interpreter views tensors as bytes.
-        if isinstance(result, torch.Tensor) and result.is_floating_point():
+        if isinstance(result, torch.Tensor) and result.dtype != torch.uint8:
             self.elements = max(self.elements, result.numel())
         return result
 
