@@ -173,7 +173,8 @@ def _stream(
         keys = start + tl.arange(0, BLOCK_KEYS)[:, None]
         is_key = keys < DIM if DIM % BLOCK_KEYS else tl.full(keys.shape, True, tl.int1)
         cells, is_cell = state + keys * DIM + values, is_key & (values < DIM)
-        s = tl.load(cells, is_cell, other=0.0, cache_modifier=".cg")
+        # The state is read once, and should not push the journal and the scratch out of the cache.
+        s = tl.load(cells, is_cell, other=0.0, eviction_policy="evict_first")
         first += tl.sum(s * tl.load(scratch + keys, is_key, other=0.0), 0)
         second += tl.sum(s * tl.load(scratch + DIM + keys, is_key, other=0.0), 0)
         if FOLDED:
@@ -182,5 +183,6 @@ def _stream(
             for index in tl.static_range(FOLDED):
                 correction = tl.load(journal + (3 * index + 1) * DIM + values, values < DIM, other=0.0)
                 change += tl.load(scratch + (3 + index) * DIM + keys, is_key, other=0.0) * correction
-            tl.store(cells, s * tl.load(scratch + 2 * DIM + keys, is_key, other=0.0) + change, is_cell)
+            s = s * tl.load(scratch + 2 * DIM + keys, is_key, other=0.0) + change
+            tl.store(cells, s, is_cell, eviction_policy="evict_first")
     return first, second
