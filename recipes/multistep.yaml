@@ -1,24 +1,23 @@
 # A small 3:1 hybrid learns multi-step math from scratch, on one GPU, with no download.
-# scripts/compare_twins.py trains it beside its all-MLA twin. The RL settings are not yet shown to gain.
-steps: 150
+# scripts/compare_twins.py trains it beside its all-MLA twin. docs/twins.md has the results and the tuning.
+steps: 60
 
 model:
   config:
     hidden_size: 512
     intermediate_size: 1536
-    num_hidden_layers: 8
-    layer_types: [linear_attention, linear_attention, linear_attention, full_attention,
-                  linear_attention, linear_attention, linear_attention, full_attention]
+    num_hidden_layers: 4
+    layer_types: [linear_attention, linear_attention, linear_attention, full_attention]
     linear_num_heads: 4
     linear_head_dim: 128
-    num_attention_heads: 4
+    num_attention_heads: 8
     kv_lora_rank: 256
-    qk_nope_head_dim: 128
+    qk_nope_head_dim: 64
     qk_rope_head_dim: 64
-    v_head_dim: 128
+    v_head_dim: 64
     num_experts: 8
     num_experts_per_token: 2
-    moe_intermediate_size: 256
+    moe_intermediate_size: 384
 
 data:
   train: multistep
@@ -26,22 +25,22 @@ data:
   # The sets share no problem, but they do share their wording, which would look like a leak.
   decontaminate: false
 
-# A fixed length, so that both twins see the same data. It leaves the hybrid at about 40%.
+# A fixed length, so that both twins see the same data. Its problems are shorter than most of RL's.
 warm_start:
-  data: multistep
-  steps: 500
-  batch_size: 64
-  learning_rate: 1.0e-3
+  data: multistep_easy
+  steps: 1500
+  batch_size: 128
+  learning_rate: 4.0e-4
 
 rollout:
-  prompts: 64
+  prompts: 128
   samples: 8
   max_new_tokens: 512
+  max_batch: 1024
 
 optimizer:
-  # One wrong byte in 200 loses the answer: with no warm-up, accuracy sags at 5e-5 and collapses at 2e-4.
-  learning_rate: 1.5e-5
-  warmup_steps: 15
+  learning_rate: 2.0e-5
+  warmup_steps: 5
   schedule: linear
 
 learner:
@@ -50,8 +49,8 @@ learner:
 eval:
   benchmarks: [multistep_test, multistep_hard]
   samples: 8
-  every: 25
+  every: 10
 
 checkpoint:
-  every: 25
+  every: 20
   keep: 1

@@ -23,7 +23,7 @@ def solve(problem):
     return parse_expr(problem.split(" ", 1)[1].rstrip("."))
 
 
-@pytest.mark.parametrize("name", ["multistep_test", "multistep_hard"])
+@pytest.mark.parametrize("name", ["multistep_easy", "multistep_test", "multistep_hard"])
 def test_answers_and_worked_steps_agree_with_sympy(name):
     rows = MULTISTEP_SETS[name]()[:60]
     assert len({row["subject"] for row in rows}) == 4
@@ -36,10 +36,10 @@ def test_answers_and_worked_steps_agree_with_sympy(name):
 
 
 def test_solutions_are_long_and_no_held_out_problem_is_in_training_in_any_order():
-    training, *held_out = (rows() for rows in MULTISTEP_SETS.values())
+    easy, training, *held_out = (rows() for rows in MULTISTEP_SETS.values())
     assert min(len(row["solution"]) for row in training) >= 100
     assert max(len(row["solution"]) for row in held_out[1]) < load_recipe("multistep").rollout.max_new_tokens
-    seen = {"".join(sorted(row["problem"])) for row in training}
+    seen = {"".join(sorted(row["problem"])) for row in easy + training}
     assert not any("".join(sorted(row["problem"])) in seen for rows in held_out for row in rows)
 
 

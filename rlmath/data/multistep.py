@@ -9,7 +9,7 @@ from fractions import Fraction
 from itertools import islice
 from typing import Any, NamedTuple
 
-LEVELS, HARD_LEVELS = (4, 5, 6), (7, 8)
+EASY_LEVELS, LEVELS, HARD_LEVELS = (2, 3, 4), (4, 5, 6), (7, 8)
 TRAINING_ROWS, TEST_ROWS = 60_000, 500
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _INVERSES = {"+": "-", "-": "+", "*": "/"}
@@ -48,7 +48,7 @@ def _expression(draw: random.Random, level: int) -> Worked:
 def _fractions(draw: random.Random, level: int) -> Worked:
     terms = [(draw.randint(1, 9), draw.choice([2, 3, 4, 5, 6, 10, 12])) for _ in range(level)]
     common = math.lcm(*(denominator for _, denominator in terms))
-    total, steps = 0, [f"the common denominator is {common}"]
+    total, steps = 0, [f"a common denominator of {common}"]
     for numerator, denominator in terms:
         part = numerator * common // denominator
         steps.append(f"{numerator}/{denominator} = {part}/{common}, and {total} + {part} = {total + part}")
@@ -96,7 +96,8 @@ def _rows(levels: tuple[int, ...], held_out: bool) -> Iterator[dict[str, Any]]:
         is_held_out = zlib.crc32("".join(sorted(problem)).encode()) % 10 == 0
         if is_held_out == held_out and problem not in seen:
             seen.add(problem)
-            lines = [f"Step {number}: {step}." for number, step in enumerate(steps, start=1)]
+            # Unnumbered, so that a solution longer than any in the warm start needs no word that is new.
+            lines = [f"We get {step}." for step in steps]
             solution = "\n".join([*lines, f"So the final answer is \\boxed{{{answer}}}."])
             yield {
                 "problem": problem,
@@ -108,6 +109,7 @@ def _rows(levels: tuple[int, ...], held_out: bool) -> Iterator[dict[str, Any]]:
 
 
 MULTISTEP_SETS = {
+    "multistep_easy": lambda: list(islice(_rows(EASY_LEVELS, held_out=False), TRAINING_ROWS)),
     "multistep": lambda: list(islice(_rows(LEVELS, held_out=False), TRAINING_ROWS)),
     "multistep_test": lambda: list(islice(_rows(LEVELS, held_out=True), TEST_ROWS)),
     "multistep_hard": lambda: list(islice(_rows(HARD_LEVELS, held_out=True), TEST_ROWS)),

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from rlmath.config import BenchmarkSpec, EvalSpec
 from rlmath.errors import UserError
 from rlmath.evaluation.command import evaluate_model
@@ -58,7 +60,7 @@ def run_cell(model: str, seed: int, out: Path, overrides: Sequence[str], benchma
         evaluate_model(str(path), spec, seed, folder.path / name)
         return {key: summary["accuracy"] for key, summary in read_results(folder.path / name).items()}
 
-    rows, ends = folder.read_metrics(), {}
+    rows, ends, by_level = folder.read_metrics(), {}, {}
     for when, step, path in (("before", 0, folder.warm_start), ("after", recipe.steps, folder.model)):
         sampled, k = read_results(folder.evaluation(step)), str(recipe.eval.samples)
         ends[when] = {
@@ -66,15 +68,20 @@ def run_cell(model: str, seed: int, out: Path, overrides: Sequence[str], benchma
             "greedy": evaluate(path, HELD_OUT, 0, f"greedy-{when}"),
             f"pass@{k}": {name: sampled[name]["pass_at_k"][k]["mean"] for name in HELD_OUT},
         }
+        by_level[when] = {
+            level: part["accuracy"] for name in HELD_OUT for level, part in sampled[name]["by_level"].items()
+        }
     keys = {"train": "reward/accuracy"} | {name: f"eval/{name}/accuracy" for name in HELD_OUT}
     cell = {
         "model": model,
         "seed": seed,
         "overrides": list(overrides),
         "parameters": non_embedding_parameters(settings),
+        "hardware": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
         "curves": {
             name: [(r["step"], round(r[key], 4)) for r in rows if key in r] for name, key in keys.items()
         },
+        "by_level": by_level,
         "real": evaluate(folder.model, benchmarks, 1, "real") if benchmarks else {},
     } | ends
     replace_text(file, json.dumps(cell) + "\n")
