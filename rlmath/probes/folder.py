@@ -52,8 +52,11 @@ class Folder:
         if result.finished or earlier is None or result.steps[-1] >= earlier.steps[-1]:
             self.results[result.cell] = result
             self._write_results()
-        if result.finished:
-            self.state_file(result.cell).unlink(missing_ok=True)
+
+    def keep_states(self, cells: list[Cell]) -> None:
+        """Removes the states of all other cells."""
+        for cell in self.results.keys() - cells:
+            self.state_file(cell).unlink(missing_ok=True)
 
     def state_file(self, cell: Cell) -> Path:
         return self.path / f"{cell.name}.safetensors"

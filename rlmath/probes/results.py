@@ -1,5 +1,6 @@
 """What a cell measured, which cell speaks for an arm, and which cells remain."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -47,7 +48,7 @@ def _merit(result: Result) -> tuple[bool, int, float]:
 
 
 def remaining_cells(grid: Grid, results: Results, task: str, mixer: str, length: int) -> list[Cell] | None:
-    """An arm's unfinished cells, or None while it waits for its learning rate."""
+    """An arm's cells that are still worth training, or None while it waits for its learning rate."""
     cells = _every_rate(grid, task, mixer, length)
     if grid.tuning_length is not None and length != grid.tuning_length:
         tuning = (task, mixer, grid.tuning_length)
@@ -55,7 +56,11 @@ def remaining_cells(grid: Grid, results: Results, task: str, mixer: str, length:
         if winner is None or remaining_cells(grid, results, *tuning):
             return None
         cells = [winner.cell._replace(length=length)]
-    return [cell for cell in cells if cell not in results or not results[cell].finished]
+    best = best_result(grid, results, task, mixer, length)
+    # A rate that has run as long as another took to solve the task can no longer win.
+    limit = best.steps[-1] if best and best.status == "solved" else math.inf
+    ended = {cell for cell, result in results.items() if result.finished or result.steps[-1] >= limit}
+    return [cell for cell in cells if cell not in ended]
 
 
 def ready_cells(grid: Grid, results: Results) -> list[Cell]:

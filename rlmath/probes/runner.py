@@ -25,7 +25,8 @@ def run_cells(folder: Folder, has_time: Callable[[], bool]) -> None:
     idle = [torch.cuda.Stream() if device == "cuda" else None for _ in range(CONCURRENT_CELLS[device])]
     active: dict[Cell, Trainer] = {}
     saved_at = time.monotonic()
-    while (ready := ready_cells(folder.grid, folder.results)) and has_time():
+    ready = ready_cells(folder.grid, folder.results)
+    while ready and has_time():
         waiting = [cell for cell in ready if cell not in active]
         # Those with a saved state go first, so that states do not pile up.
         waiting.sort(key=lambda cell: not folder.state_file(cell).exists())
@@ -34,13 +35,16 @@ def run_cells(folder: Folder, has_time: Callable[[], bool]) -> None:
         # A step of each in turn, since a full queue on one stream would block the host.
         for _ in zip_longest(*(trainer.train_round() for trainer in active.values())):
             pass
-        for cell, trainer in list(active.items()):
-            result = trainer.measure()
-            folder.record(result)
-            if result.finished:
-                logger.info(f"{cell.name}: {result.status} at step {trainer.step}, peak {result.peak:.1%}")
-                active.pop(cell).release()
-                idle.append(trainer.stream)
+        for trainer in active.values():
+            folder.record(trainer.measure())
+        ready = ready_cells(folder.grid, folder.results)
+        folder.keep_states(ready)
+        for cell in [cell for cell in active if cell not in ready]:
+            result, trainer = folder.results[cell], active.pop(cell)
+            ending = result.status if result.finished else "overtaken by another rate"
+            logger.info(f"{cell.name}: {ending} at step {result.steps[-1]}, peak {result.peak:.1%}")
+            trainer.release()
+            idle.append(trainer.stream)
         if time.monotonic() - saved_at >= SAVE_SECONDS:
             _save(active, folder)
             saved_at = time.monotonic()

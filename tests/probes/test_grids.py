@@ -12,7 +12,7 @@ from rlmath.probes.command import run_probes
 from rlmath.probes.folder import Folder
 from rlmath.probes.grids import GRIDS, Cell
 from rlmath.probes.report import draw_figure, tabulate
-from rlmath.probes.results import Result, ready_cells
+from rlmath.probes.results import Result, best_result, ready_cells
 
 TINY = replace(
     GRIDS["cpu"],
@@ -71,14 +71,37 @@ def test_the_gpu_grids_cover_all_36_arms(name, count):
         (("step limit", 0.9), ("solved", 0.1, 0.99), [1e-2]),
         (("solved", 0.5, 1.0), ("solved", 0.99), [1e-2]),
         (("cut short", 0.5), ("solved", 0.5, 0.99), []),
+        (("cut short", 0.5, 0.9), ("solved", 0.5, 0.99), [1e-2]),
     ],
-    ids=["highest peak", "solved", "solved sooner", "not yet"],
+    ids=["highest peak", "solved", "solved sooner", "not yet", "overtaken"],
 )
 def test_each_mixer_s_rate_is_chosen_at_the_tuning_length(slow, fast, chosen):
     cells = [Cell("mqar", "gdn", 7, rate) for rate in TINY.learning_rates]
     results = {cell: made_up(cell, *outcome) for cell, outcome in zip(cells, (slow, fast), strict=True)}
     longer = [cell for cell in ready_cells(TINY, results) if cell.length == 10]
     assert longer == [Cell("mqar", "gdn", 10, rate) for rate in chosen]
+
+
+@pytest.mark.parametrize("concurrent", [1, 3])
+def test_stopping_overtaken_rates_keeps_the_winner_of_running_each_alone(concurrent, tmp_path, monkeypatch):
+    rates = (1e-2, 1e-5, 3e-2)
+    grid = replace(
+        TINY, mixers=("mamba2",), lengths=(7,), steps=60, eval_every=5, head_dim=8, solved_accuracy=0.3
+    )
+    alone = {}
+    for rate in rates:
+        alone |= run(tmp_path / str(rate), grid=replace(grid, learning_rates=(rate,)))
+    assert [result.status for result in alone.values()] == ["solved", "step limit", "solved"]
+
+    monkeypatch.setitem(runner.CONCURRENT_CELLS, "cpu", concurrent)
+    monkeypatch.setattr(runner, "SAVE_SECONDS", 0)
+    grid = replace(grid, learning_rates=rates)
+    raced = run(tmp_path / "raced", grid=grid)
+    arm = ("mqar", "mamba2", 7)
+    assert best_result(grid, raced, *arm) == best_result(grid, alone, *arm)
+    assert raced[Cell(*arm, 1e-5)].steps[-1] <= alone[Cell(*arm, 1e-2)].steps[-1] < grid.steps
+    assert "unfinished" not in tabulate(grid, raced)
+    assert not list(tmp_path.glob("raced/*.safetensors"))
 
 
 def test_concurrent_cells_stopped_after_every_round_give_the_same_results(
