@@ -173,8 +173,8 @@ def _stream(
         keys = start + tl.arange(0, BLOCK_KEYS)[:, None]
         is_key = keys < DIM if DIM % BLOCK_KEYS else tl.full(keys.shape, True, tl.int1)
         cells, is_cell = state + keys * DIM + values, is_key & (values < DIM)
-        # The state is read once, and should not push the journal and the scratch out of the cache.
-        s = tl.load(cells, is_cell, other=0.0, eviction_policy="evict_first")
+        # The state is touched once, and should not push the journal and the scratch out of the caches.
+        s = tl.load(cells, is_cell, other=0.0, cache_modifier=".cg")
         first += tl.sum(s * tl.load(scratch + keys, is_key, other=0.0), 0)
         second += tl.sum(s * tl.load(scratch + DIM + keys, is_key, other=0.0), 0)
         if FOLDED:
