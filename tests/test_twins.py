@@ -67,7 +67,12 @@ def test_a_cell_runs_once_and_reaches_the_figure(tmp_path, monkeypatch):
     cells = [run_cell("mla", 0, tmp_path, overrides, [])]
     with pytest.raises(UserError, match="other settings"):
         run_cell("mla", 0, tmp_path, [*overrides, "steps=2"], [])
-    cells.append(cells[0] | {"real": {"arithmetic_test": 0.5}})
+    by_level = {
+        end: dict.fromkeys(cell["by_level"][end], share) for end, share in [("before", 0.2), ("after", 0.8)]
+    }
+    cells.append(cells[0] | {"real": {"arithmetic_test": 0.5}, "by_level": by_level})
+    level = MULTISTEP_SETS["multistep_hard"]()[0]["level"]
+    assert f"| Held out, level {level} | 10.0% → 40.0% |" in table(cells)
     assert "| arithmetic_test | 25.0% |" in table(cells) and "Held out, pass@8" in table(cells)
     plot(cells, tmp_path / "twins.png")
     assert (tmp_path / "twins.png").read_bytes().startswith(b"\x89PNG")

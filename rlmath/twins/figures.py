@@ -1,5 +1,6 @@
 """The three panels and the table, from finished cells."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 
@@ -9,6 +10,7 @@ from matplotlib.figure import Figure
 from rlmath.twins.cells import HELD_OUT, Cell
 
 TITLES = dict(zip(("train", *HELD_OUT), ("Training", "Held out", "Held out, more steps"), strict=True))
+ENDS = ("before", "after")
 
 
 def _by_model(cells: list[Cell]) -> dict[str, list[Cell]]:
@@ -30,6 +32,10 @@ def plot(cells: list[Cell], file: Path) -> None:
     figure.savefig(file, dpi=120)
 
 
+def _change(accuracies: Iterable[float]) -> str:
+    return " → ".join(f"{accuracy:.1%}" for accuracy in accuracies)
+
+
 def table(cells: list[Cell]) -> str:
     """Means over seeds, in Markdown."""
     columns: dict[str, dict[str, str]] = {}
@@ -37,8 +43,13 @@ def table(cells: list[Cell]) -> str:
         column = columns[model] = {"Seeds": str(len(seeds)), "Parameters": f"{seeds[0]['parameters']:,}"}
         for name in HELD_OUT:
             for measure in seeds[0]["before"]:
-                ends = (fmean(cell[when][measure][name] for cell in seeds) for when in ("before", "after"))
-                column[f"{TITLES[name]}, {measure}"] = " → ".join(f"{value:.1%}" for value in ends)
+                column[f"{TITLES[name]}, {measure}"] = _change(
+                    fmean(cell[end][measure][name] for cell in seeds) for end in ENDS
+                )
+        for level in sorted(seeds[0]["by_level"]["before"]):
+            column[f"Held out, level {level}"] = _change(
+                fmean(cell["by_level"][end][level] for cell in seeds) for end in ENDS
+            )
         for name in seeds[0]["real"]:
             column[name] = f"{fmean(cell['real'][name] for cell in seeds):.1%}"
     labels = dict.fromkeys(label for column in columns.values() for label in column)
