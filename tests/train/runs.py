@@ -32,7 +32,7 @@ def write_recipe(folder):
         "rollout": {"prompts": 3, "samples": 4, "max_new_tokens": 6},
         "algorithm": {"kl_coef": 0.1},
         "optimizer": {"learning_rate": 1e-3},
-        "rewards": f"{ROOT}/scripts/smoke_reward.py:even_tokens",
+        "rewards": f"{ROOT}/tests/train/smoke_reward.py:even_tokens",
         "eval": {"benchmarks": "arithmetic_test", "limit": 5, "samples": 2, "every": 3},
         "checkpoint": {"every": 2},
     }
