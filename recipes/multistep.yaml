@@ -1,5 +1,5 @@
 # A small 3:1 hybrid learns multi-step math from scratch, on one GPU, with no download.
-# scripts/compare_twins.py trains it beside its all-MLA twin. docs/twins.md has the results and the tuning.
+# scripts/compare_twins.py trains it beside its all-MLA twin. See docs/twins.md.
 steps: 60
 
 model:

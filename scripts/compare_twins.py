@@ -4,7 +4,6 @@ import argparse
 import sys
 from pathlib import Path
 
-from rlmath.data.sources import load_problems
 from rlmath.errors import UserError
 from rlmath.twins.cells import MODELS, run_cell
 from rlmath.twins.figures import plot, table
@@ -20,9 +19,6 @@ def main() -> None:
         "--benchmarks", nargs="*", default=["math500", "aime_2025"], help="for the final models"
     )
     arguments = parser.parse_args()
-    # They are first needed after training, which is too late to find one missing.
-    for benchmark in arguments.benchmarks:
-        load_problems(benchmark, "test")
     cells = [
         run_cell(model, seed, arguments.out, arguments.overrides, arguments.benchmarks)
         for seed in arguments.seeds

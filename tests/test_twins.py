@@ -64,8 +64,10 @@ def test_a_cell_runs_once_and_reaches_the_figure(tmp_path, monkeypatch):
     assert [step for step, _ in cell["curves"]["multistep_hard"]] == [0, 1]
 
     monkeypatch.setattr("rlmath.twins.cells.train", lambda *_: pytest.fail("trained again"))
-    cells = [run_cell("mla", 0, tmp_path, overrides, [])]
-    with pytest.raises(UserError, match="other settings"):
+    cells = [run_cell("mla", 0, tmp_path, overrides, ["missing.jsonl"])]
+    with pytest.raises(UserError, match=r"missing\.jsonl"):
+        run_cell("mla", 1, tmp_path, overrides, ["missing.jsonl"])
+    with pytest.raises(UserError, match="other settings of steps"):
         run_cell("mla", 0, tmp_path, [*overrides, "steps=2"], [])
     by_level = {
         end: dict.fromkeys(cell["by_level"][end], share) for end, share in [("before", 0.2), ("after", 0.8)]
@@ -74,5 +76,6 @@ def test_a_cell_runs_once_and_reaches_the_figure(tmp_path, monkeypatch):
     level = MULTISTEP_SETS["multistep_hard"]()[0]["level"]
     assert f"| Held out, level {level} | 10.0% → 40.0% |" in table(cells)
     assert "| arithmetic_test | 25.0% |" in table(cells) and "Held out, pass@8" in table(cells)
+    assert "| arithmetic_test | 25.0% (2 of 3 seeds) |" in table([cells[0] | {"real": {}}, *cells])
     plot(cells, tmp_path / "twins.png")
     assert (tmp_path / "twins.png").read_bytes().startswith(b"\x89PNG")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rlmath.config import BenchmarkSpec, EvalSpec
+from rlmath.data.sources import load_problems
 from rlmath.errors import UserError
 from rlmath.evaluation.command import evaluate_model
 from rlmath.evaluation.results import read_results
@@ -39,16 +40,26 @@ def non_embedding_parameters(overrides: Sequence[str]) -> int:
     return sum(parameter.numel() for parameter in skeleton(config).model.layers.parameters())
 
 
+def _read_cell(file: Path, chosen: dict[str, Any]) -> Cell:
+    cell: Cell = json.loads(file.read_text())
+    before = cell["recipe"]
+    if changed := [key for key in before | chosen if before.get(key) != chosen.get(key)]:
+        raise UserError(f"{file} was made with other settings of {', '.join(changed)}. Name another folder.")
+    return cell
+
+
 def run_cell(model: str, seed: int, out: Path, overrides: Sequence[str], benchmarks: Sequence[str]) -> Cell:
     """A finished cell is only read. An unfinished one resumes."""
     file = out / f"{model}-{seed}.json"
-    if file.exists():
-        cell = json.loads(file.read_text())
-        if cell["overrides"] != list(overrides):
-            raise UserError(f"{file} was made with other settings, {cell['overrides']}. Name another folder.")
-        return cell
     settings = [*model_overrides(model, overrides), f"seed={seed}", f"out={out / 'runs' / file.stem}"]
-    recipe, folder = load_recipe(RECIPE, settings), RunFolder(train(RECIPE, settings))
+    recipe = load_recipe(RECIPE, settings)
+    chosen = recipe.model_dump(mode="json", exclude_defaults=True, exclude={"out"})
+    if file.exists():
+        return _read_cell(file, chosen)
+    # They are first needed after training, which is too late to find one missing.
+    for benchmark in benchmarks:
+        load_problems(benchmark, "test")
+    folder = RunFolder(train(RECIPE, settings))
 
     def evaluate(path: Path, sources: Sequence[str], temperature: float, name: str) -> dict[str, float]:
         spec = EvalSpec(
@@ -75,7 +86,7 @@ def run_cell(model: str, seed: int, out: Path, overrides: Sequence[str], benchma
     cell = {
         "model": model,
         "seed": seed,
-        "overrides": list(overrides),
+        "recipe": chosen,
         "parameters": non_embedding_parameters(settings),
         "hardware": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
         "curves": {

@@ -50,8 +50,10 @@ def table(cells: list[Cell]) -> str:
             column[f"Held out, level {level}"] = _change(
                 fmean(cell["by_level"][end][level] for cell in seeds) for end in ENDS
             )
-        for name in seeds[0]["real"]:
-            column[name] = f"{fmean(cell['real'][name] for cell in seeds):.1%}"
+        for name in dict.fromkeys(name for cell in seeds for name in cell["real"]):
+            scores = [cell["real"][name] for cell in seeds if name in cell["real"]]
+            shortfall = f" ({len(scores)} of {len(seeds)} seeds)" if len(scores) < len(seeds) else ""
+            column[name] = f"{fmean(scores):.1%}{shortfall}"
     labels = dict.fromkeys(label for column in columns.values() for label in column)
     rows = [["", *columns], ["---"] * (1 + len(columns))]
     rows += [[label, *(column.get(label, "") for column in columns.values())] for label in labels]
