@@ -101,7 +101,7 @@ def stock_trl(setup: Setup) -> Iterator[Row]:
 
     # TRL gets our kernel configurations for fla, without which it would tune for many minutes.
     use_fla(torch.empty(0, dtype=torch.bfloat16, device=setup.device))
-    # cuDNN's attention plans anew for each length, and is slower here.
+    # cuDNN's attention plans anew for each length, which costs TRL's first steps over a minute.
     torch.backends.cuda.enable_cudnn_sdp(False)
     policy, generating, stepping = setup.load(lora=None), [], []
     rollouts = setup.size(PROMPTS) * SAMPLES
