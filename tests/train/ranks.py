@@ -1,5 +1,6 @@
 """What each rank runs for test_processes.py. One launch serves every case, since importing is slow."""
 
+import faulthandler
 import json
 import os
 import sys
@@ -52,6 +53,8 @@ def observed_train(recipe, overrides):
 
 
 if __name__ == "__main__":
+    # The launcher reports a crashed rank by its signal alone.
+    faulthandler.enable()
     launched_with = os.environ["ACCELERATE_USE_FSDP"]
     for shards, recipe, overrides in json.loads(Path(sys.argv[1]).read_text()):
         os.environ["ACCELERATE_USE_FSDP"] = launched_with if shards else "false"
