@@ -37,6 +37,18 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         raise UserError("\n".join(map(_explain, unknown or error.errors()))) from error
 
 
+def changed_keys(old: Recipe, new: Recipe) -> list[str]:
+    return _differences(old.model_dump(mode="json"), new.model_dump(mode="json"), "")
+
+
+def _differences(old: Any, new: Any, key: str) -> list[str]:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return [] if old == new else [key.lstrip(".")]
+    return [
+        found for name in old | new for found in _differences(old.get(name), new.get(name), f"{key}.{name}")
+    ]
+
+
 def _make_way_for_a_new_preset(settings: dict[str, Any], overrides: Sequence[str]) -> None:
     """The file's keys would beat the preset, and one algorithm would run under another's name."""
     algorithm, changed = settings.get("algorithm"), copy.deepcopy(settings)

@@ -8,7 +8,6 @@ import shutil
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from accelerate.utils import gather_object
 from pydantic import BaseModel
@@ -19,7 +18,7 @@ from rlmath.evaluation.tasks import Task
 from rlmath.model.manifest import Manifest
 from rlmath.model.sharding import is_first
 from rlmath.model.source import ModelSource
-from rlmath.recipe import load_recipe
+from rlmath.recipe import changed_keys, load_recipe
 from rlmath.train.atomic import atomic_folder, files_in
 from rlmath.train.folder import RunFolder
 
@@ -108,12 +107,12 @@ def resume_step(folder: RunFolder, recipe: Recipe) -> int:
         raise UserError(f"{folder.path} is already at step {step}. Raise steps, or set another out=.")
     if step:
         saved = Provenance.read(folder.checkpoint(step)).recipe
-        changed = [key for key in _changed_keys(saved, recipe) if not _is_under(key, _HARMLESS_CHANGES)]
+        changed = [key for key in changed_keys(saved, recipe) if not _is_under(key, _HARMLESS_CHANGES)]
     elif folder.model.exists() and len(folder.read_metrics()) > 1:
         raise UserError(f"{folder.path} holds a trained model but no checkpoint to resume. Set another out=.")
     elif folder.start.exists() or folder.warm_start.exists():
         saved = load_recipe(folder.recipe_file)
-        changed = [key for key in _changed_keys(saved, recipe) if _is_under(key, _STARTING_MODEL_INPUTS)]
+        changed = [key for key in changed_keys(saved, recipe) if _is_under(key, _STARTING_MODEL_INPUTS)]
     if changed:
         raise UserError(
             f"{folder.path} holds a run with a different {', '.join(changed)}. "
@@ -142,18 +141,6 @@ def keep_starting_model(source: ModelSource, destination: Path) -> None:
                     copy.hardlink_to(file.resolve())
                 except OSError:
                     shutil.copyfile(file, copy)
-
-
-def _changed_keys(old: Recipe, new: Recipe) -> list[str]:
-    return _differences(old.model_dump(mode="json"), new.model_dump(mode="json"), "")
-
-
-def _differences(old: Any, new: Any, key: str) -> list[str]:
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return [] if old == new else [key.lstrip(".")]
-    return [
-        found for name in old | new for found in _differences(old.get(name), new.get(name), f"{key}.{name}")
-    ]
 
 
 def _is_under(key: str, sections: tuple[str, ...]) -> bool:

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from rlmath.config import BenchmarkSpec, EvalSpec
+from rlmath.config import BenchmarkSpec, EvalSpec, Recipe
 from rlmath.data.sources import load_problems
 from rlmath.errors import UserError
 from rlmath.evaluation.command import evaluate_model
 from rlmath.evaluation.results import read_results
 from rlmath.model.source import resolve_model
 from rlmath.model.weights import skeleton
-from rlmath.recipe import load_recipe
+from rlmath.recipe import changed_keys, load_recipe
 from rlmath.train import train
 from rlmath.train.atomic import replace_text
 from rlmath.train.folder import RunFolder
@@ -40,10 +40,9 @@ def non_embedding_parameters(overrides: Sequence[str]) -> int:
     return sum(parameter.numel() for parameter in skeleton(config).model.layers.parameters())
 
 
-def _read_cell(file: Path, chosen: dict[str, Any]) -> Cell:
+def _read_cell(file: Path, recipe: Recipe) -> Cell:
     cell: Cell = json.loads(file.read_text())
-    before = cell["recipe"]
-    if changed := [key for key in before | chosen if before.get(key) != chosen.get(key)]:
+    if changed := changed_keys(Recipe.model_validate(cell["recipe"] | {"out": recipe.out}), recipe):
         raise UserError(f"{file} was made with other settings of {', '.join(changed)}. Name another folder.")
     return cell
 
@@ -53,9 +52,8 @@ def run_cell(model: str, seed: int, out: Path, overrides: Sequence[str], benchma
     file = out / f"{model}-{seed}.json"
     settings = [*model_overrides(model, overrides), f"seed={seed}", f"out={out / 'runs' / file.stem}"]
     recipe = load_recipe(RECIPE, settings)
-    chosen = recipe.model_dump(mode="json", exclude_defaults=True, exclude={"out"})
     if file.exists():
-        return _read_cell(file, chosen)
+        return _read_cell(file, recipe)
     # They are first needed after training, which is too late to find one missing.
     for benchmark in benchmarks:
         load_problems(benchmark, "test")
@@ -86,7 +84,7 @@ def run_cell(model: str, seed: int, out: Path, overrides: Sequence[str], benchma
     cell = {
         "model": model,
         "seed": seed,
-        "recipe": chosen,
+        "recipe": recipe.model_dump(mode="json", exclude={"out"}),
         "parameters": non_embedding_parameters(settings),
         "hardware": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
         "curves": {
