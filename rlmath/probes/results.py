@@ -59,8 +59,11 @@ def remaining_cells(grid: Grid, results: Results, task: str, mixer: str, length:
     best = best_result(grid, results, task, mixer, length)
     # A rate that has run as long as another took to solve the task can no longer win.
     limit = best.steps[-1] if best and best.status == "solved" else math.inf
-    ended = {cell for cell, result in results.items() if result.finished or result.steps[-1] >= limit}
-    return [cell for cell in cells if cell not in ended]
+    return [
+        cell
+        for cell in cells
+        if cell not in results or (not results[cell].finished and results[cell].steps[-1] < limit)
+    ]
 
 
 def ready_cells(grid: Grid, results: Results) -> list[Cell]:
