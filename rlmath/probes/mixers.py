@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rlmath.kernels.forget_gate import forget_gate, forget_gate_torch
+from rlmath.kernels.forget_gate import forget_gate_torch
 from rlmath.kernels.packing import Packing
-from rlmath.kernels.rms_norm import rms_norm
+from rlmath.kernels.rms_norm import rms_norm_torch
 from rlmath.kernels.short_conv import short_conv
+from rlmath.probes.fusion import fused
 from rlmath.probes.scans import additive_scan, delta_scan
 
 EPSILON = 1e-5
@@ -60,7 +61,6 @@ class DeltaMixer(_Mixer):
 
     def __init__(self, heads: int, dim: int, per_channel: bool) -> None:
         super().__init__(heads, dim, heads * dim if per_channel else heads)
-        self.per_channel = per_channel
         self.strength = linear(self.width, heads)
         # KDA's two gates together, GDN's one and Mamba2's one each cost width² parameters.
         rank = self.width // (4 if per_channel else 2)
@@ -68,16 +68,13 @@ class DeltaMixer(_Mixer):
         self.gate = _low_rank(self.width, rank)
         self.norm_weight = nn.Parameter(torch.ones(dim))
 
+    @fused
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         q, k, v = self._vectors(x, packing)
-        rate = self.log_rate.exp()
-        if self.per_channel:
-            rate = rate[:, None].expand(-1, self.dim).contiguous().flatten()
-            log_decay = forget_gate(self.forget(x), self.interval_bias, rate).view_as(k)
-        else:
-            log_decay = forget_gate_torch(self.forget(x), self.interval_bias, rate)[..., None]
+        forget, bias = self.forget(x).unflatten(1, (self.heads, -1)), self.interval_bias.view(self.heads, -1)
+        log_decay = forget_gate_torch(forget, bias, self.log_rate.exp()[:, None])
         recalled = delta_scan(q, k, v, log_decay, self.strength(x).float().sigmoid(), packing)
-        gated = rms_norm(recalled, self.norm_weight, self.gate(x).view_as(v), EPSILON, v.dtype)
+        gated = rms_norm_torch(recalled, self.norm_weight, self.gate(x).view_as(v), EPSILON, v.dtype)
         return self.out(gated.flatten(1))
 
 
@@ -91,6 +88,7 @@ class Mamba2Mixer(_Mixer):
         self.skip = nn.Parameter(torch.ones(heads, 1))
         self.norm_weight = nn.Parameter(torch.ones(heads, dim))
 
+    @fused
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         q, k, v = self._vectors(x, packing)
         interval = F.softplus(self.forget(x) + self.interval_bias)[..., None]

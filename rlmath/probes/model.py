@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlmath.kernels.packing import Packing
+from rlmath.probes.fusion import fused
 from rlmath.probes.grids import Grid
 from rlmath.probes.mixers import EPSILON, MIXER_LAYERS, linear
 
@@ -16,8 +17,16 @@ class _Layer(nn.Module):
         self.up, self.down = linear(width, 2 * width), linear(width, width)
 
     def forward(self, x: Tensor, mixer: nn.Module, packing: Packing) -> Tensor:
+        return self._after_mixer(x, mixer(self._before_mixer(x), packing))
+
+    @fused
+    def _before_mixer(self, x: Tensor) -> Tensor:
         # Cast once, where autocast would cast for each of the mixer's projections.
-        x = x + mixer(self.mixer_norm(x).to(compute_dtype(x.device)), packing)
+        return self.mixer_norm(x).to(compute_dtype(x.device))
+
+    @fused
+    def _after_mixer(self, x: Tensor, mixed: Tensor) -> Tensor:
+        x = x + mixed
         gate, up = self.up(self.mlp_norm(x)).chunk(2, dim=-1)
         return x + self.down(F.silu(gate) * up)
 
@@ -40,7 +49,11 @@ class ProbeModel(nn.Module):
             x = self.embedding(tokens)
             for layer, mixer in zip(self.layers, self.mixers, strict=True):
                 x = layer(x, mixer, packing)
-            return self.head(self.norm(x)).float()
+            return self._logits(x)
+
+    @fused
+    def _logits(self, x: Tensor) -> Tensor:
+        return self.head(self.norm(x)).float()
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:

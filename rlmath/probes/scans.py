@@ -14,6 +14,7 @@ from rlmath.kernels.packing import Packing
 CHUNK = 128
 
 
+@torch.compiler.disable
 def delta_scan(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, packing: Packing) -> Tensor:
     """KDA's recurrence. A `log_decay` of [tokens, heads, 1] makes it GDN's."""
     log_decay = log_decay.expand_as(k)
