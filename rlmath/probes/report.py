@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 from rlmath.probes.grids import MIXERS, TASKS, Grid
 from rlmath.probes.results import Results, best_result, is_settled
 
-_UNFINISHED: dict[str, Any] = {"color": "black", "marker": "x", "linestyle": "none", "zorder": 3}
+_UNFINISHED: dict[str, Any] = {"label": "unfinished", "marker": "x", "linestyle": "none", "zorder": 3}
 
 
 def tabulate(grid: Grid, results: Results) -> str:
@@ -61,21 +61,24 @@ def draw_figure(grid: Grid, results: Results) -> Figure:
     panels[1, 0].set_ylabel("Accuracy")
     keys = [Line2D([], [], label=MIXERS[mixer], **_style(mixer)) for mixer in grid.mixers]
     if not all(is_settled(grid, results, *arm) for arm in grid.arms()):
-        keys.append(Line2D([], [], label="unfinished", **_UNFINISHED))
+        keys.append(Line2D([], [], color="black", **_UNFINISHED))
     figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False)
     return figure
 
 
 def _plot_mixer(by_length: Axes, by_step: Axes, grid: Grid, results: Results, task: str, mixer: str) -> None:
     best = {n: result for n in grid.lengths if (result := best_result(grid, results, task, mixer, n))}
-    by_length.plot(list(best), [result.peak for result in best.values()], label=mixer, **_style(mixer))
+    # An unfinished peak is only a lower bound, which a line would show as a fall.
+    peaks = {n: result.peak for n, result in best.items() if is_settled(grid, results, task, mixer, n)}
+    style = _style(mixer)
+    by_length.plot(list(peaks), list(peaks.values()), label=mixer, **style)
     if curve := best.get(grid.curve_length):
-        by_step.plot(curve.steps, curve.accuracy, label=mixer, markevery=[-1], **_style(mixer))
+        by_step.plot(curve.steps, curve.accuracy, label=mixer, markevery=[-1], **style)
     for length, result in best.items():
-        if not is_settled(grid, results, task, mixer, length):
-            by_length.plot(length, result.peak, label="unfinished", **_UNFINISHED)
+        if length not in peaks:
+            by_length.plot(length, result.peak, color=style["color"], **_UNFINISHED)
             if result is curve:
-                by_step.plot(result.steps[-1], result.accuracy[-1], label="unfinished", **_UNFINISHED)
+                by_step.plot(result.steps[-1], result.accuracy[-1], color=style["color"], **_UNFINISHED)
 
 
 def _style(mixer: str) -> dict[str, Any]:

@@ -174,7 +174,7 @@ def test_the_report_shows_each_arm_s_best_rate_and_marks_what_is_unfinished():
     assert len(panels) == 6
     assert panels[2] == {
         "kda": [],
-        "gdn": [[256, 0.1], [1024, 0.4]],
+        "gdn": [[256, 0.1]],
         "mamba2": [],
         "unfinished": [[1024, 0.4]],
     }
