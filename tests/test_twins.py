@@ -74,7 +74,7 @@ def test_a_cell_runs_once_and_reaches_the_figure(tmp_path, monkeypatch):
     }
     cells.append(cells[0] | {"real": {"arithmetic_test": 0.5}, "by_level": by_level})
     level = MULTISTEP_SETS["multistep_hard"]()[0]["level"]
-    assert f"| Held out, level {level} | 10.0% → 40.0% |" in table(cells)
+    assert f"| Level {level} | 10.0% → 40.0% |" in table(cells)
     assert "| arithmetic_test | 25.0% |" in table(cells) and "Held out, pass@8" in table(cells)
     assert "| arithmetic_test | 25.0% (2 of 3 seeds) |" in table([cells[0] | {"real": {}}, *cells])
     plot(cells, tmp_path / "twins.png")

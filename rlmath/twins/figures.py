@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from rlmath.twins.cells import HELD_OUT, Cell
 
-TITLES = dict(zip(("train", *HELD_OUT), ("Training", "Held out", "Held out, more steps"), strict=True))
+TITLES = dict(zip(("train", *HELD_OUT), ("Training", "Held out", "Harder held out"), strict=True))
 ENDS = ("before", "after")
 
 
@@ -47,7 +47,7 @@ def table(cells: list[Cell]) -> str:
                     fmean(cell[end][measure][name] for cell in seeds) for end in ENDS
                 )
         for level in sorted(seeds[0]["by_level"]["before"]):
-            column[f"Held out, level {level}"] = _change(
+            column[f"Level {level}"] = _change(
                 fmean(cell["by_level"][end][level] for cell in seeds) for end in ENDS
             )
         for name in dict.fromkeys(name for cell in seeds for name in cell["real"]):
