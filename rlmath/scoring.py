@@ -182,6 +182,10 @@ class _Call:
         return UserError(f"At step {self.step}, reward '{self.reward.name}' {what_happened}.")
 
 
+def reward_name(spec: RewardSpec) -> str:
+    return spec.name or spec.function.rpartition(":")[2]
+
+
 def _load(spec: RewardSpec) -> _Reward:
     function = load_function(spec, "reward")
     accepts, requires = parameters(function)
@@ -190,7 +194,7 @@ def _load(spec: RewardSpec) -> _Reward:
             f"{spec.function} does not take `completions`. If it is a factory, give it `options` "
             f"({', '.join(sorted(accepts)) or 'it has none'}; write {{}} for the defaults)."
         )
-    return _Reward(spec.name or spec.function.rpartition(":")[2], spec.weight, function, accepts, requires)
+    return _Reward(reward_name(spec), spec.weight, function, accepts, requires)
 
 
 @cache

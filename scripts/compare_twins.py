@@ -19,13 +19,14 @@ def main() -> None:
         "--benchmarks", nargs="*", default=["math500", "aime_2025"], help="for the final models"
     )
     arguments = parser.parse_args()
+    out = arguments.out.expanduser()
     cells = [
-        run_cell(model, seed, arguments.out, arguments.overrides, arguments.benchmarks)
+        run_cell(model, seed, out, arguments.overrides, arguments.benchmarks)
         for seed in arguments.seeds
         for model in arguments.models
     ]
-    plot(cells, arguments.out / "twins.png")
-    print(f"{table(cells)}\n\nThe curves are in {arguments.out / 'twins.png'}")
+    plot(cells, out / "twins.png")
+    print(f"{table(cells)}\n\nThe curves are in {out / 'twins.png'}")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import pytest
 import sympy
@@ -79,3 +80,29 @@ def test_a_cell_runs_once_and_reaches_the_figure(tmp_path, monkeypatch):
     assert "| arithmetic_test | 25.0% (2 of 3 seeds) |" in table([cells[0] | {"real": {}}, *cells])
     plot(cells, tmp_path / "twins.png")
     assert (tmp_path / "twins.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("seed=100", "--seeds"),
+        ("out=elsewhere", "--out"),
+        ("steps=0", "steps of at least 1"),
+        ("warm_start=null", "a warm_start"),
+        ("rewards=rlmath.rewards.format:boxed", "named accuracy"),
+        ("eval.benchmarks=multistep_test", "multistep_hard"),
+        ("eval.benchmarks=[multistep_test, {source: multistep_hard, samples: 2}]", "eval.samples"),
+    ],
+)
+def test_an_override_that_spoils_a_cell_is_refused_before_training(override, message, tmp_path, monkeypatch):
+    monkeypatch.setattr("rlmath.twins.cells.train", lambda *_: pytest.fail("trained"))
+    with pytest.raises(UserError, match=message):
+        run_cell("hybrid", 0, tmp_path, [override], [])
+
+
+def test_the_published_cells_are_of_the_shipped_recipe(monkeypatch):
+    monkeypatch.setattr("rlmath.twins.cells.train", lambda *_: pytest.fail("a cell is missing"))
+    docs = Path(__file__).parents[1] / "docs"
+    cells = [run_cell(model, seed, docs / "results/twins", [], []) for seed in range(3) for model in MODELS]
+    rows = [row for row in table(cells).splitlines() if "held out" in row.lower()]
+    assert len(rows) == 6 and all(row in (docs / "twins.md").read_text() for row in rows)

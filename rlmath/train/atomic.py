@@ -77,6 +77,7 @@ def remove_leftovers(parent: Path) -> None:
 
 
 def replace_text(file: Path, text: str) -> None:
+    """For a locked folder: the next write clears away what a kill left, and a power cut loses nothing."""
     partial = file.with_name(f".{file.name}.partial")
     with partial.open("w", encoding="utf-8", newline="\n") as output:
         output.write(text)

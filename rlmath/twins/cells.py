@@ -8,15 +8,16 @@ from typing import Any
 import torch
 
 from rlmath.config import BenchmarkSpec, EvalSpec, Recipe
-from rlmath.data.sources import load_problems
+from rlmath.data.sources import load_problems, source_name
 from rlmath.errors import UserError
 from rlmath.evaluation.command import evaluate_model
 from rlmath.evaluation.results import read_results
+from rlmath.files import replace_file
 from rlmath.model.source import resolve_model
 from rlmath.model.weights import skeleton
 from rlmath.recipe import changed_keys, load_recipe
+from rlmath.scoring import reward_name
 from rlmath.train import train
-from rlmath.train.atomic import replace_text
 from rlmath.train.folder import RunFolder
 
 RECIPE, MODELS = "multistep", ("hybrid", "mla")
@@ -47,11 +48,28 @@ def _read_cell(file: Path, recipe: Recipe) -> Cell:
     return cell
 
 
+def _check_overrides(overrides: Sequence[str], recipe: Recipe) -> None:
+    """Refuses, before any training, what would be ignored or would leave a gap in the figures."""
+    for key, flag in (("seed", "--seeds"), ("out", "--out")):
+        if any(override.startswith(f"{key}=") for override in overrides):
+            raise UserError(f"Each cell has its own {key}. Give {flag} instead of {key}=.")
+    held_out = {source_name(entry) for entry in recipe.eval.benchmarks if entry.samples is None}
+    needs = {
+        "steps of at least 1": recipe.steps > 0,
+        "a warm_start": recipe.warm_start is not None,
+        "a reward named accuracy": "accuracy" in map(reward_name, recipe.rewards),
+        f"{' and '.join(HELD_OUT)} in eval.benchmarks, at eval.samples": held_out >= set(HELD_OUT),
+    }
+    if missing := [need for need, is_met in needs.items() if not is_met]:
+        raise UserError(f"The comparison needs {'; '.join(missing)}.")
+
+
 def run_cell(model: str, seed: int, out: Path, overrides: Sequence[str], benchmarks: Sequence[str]) -> Cell:
     """A finished cell is only read. An unfinished one resumes."""
     file = out / f"{model}-{seed}.json"
     settings = [*model_overrides(model, overrides), f"seed={seed}", f"out={out / 'runs' / file.stem}"]
     recipe = load_recipe(RECIPE, settings)
+    _check_overrides(overrides, recipe)
     if file.exists():
         return _read_cell(file, recipe)
     # They are first needed after training, which is too late to find one missing.
@@ -63,7 +81,7 @@ def run_cell(model: str, seed: int, out: Path, overrides: Sequence[str], benchma
         spec = EvalSpec(
             benchmarks=[BenchmarkSpec(source=source) for source in sources],
             limit=recipe.eval.limit,
-            max_new_tokens=recipe.rollout.max_new_tokens,
+            max_new_tokens=recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens,
             temperature=temperature,
         )
         evaluate_model(str(path), spec, seed, folder.path / name)
@@ -93,5 +111,5 @@ def run_cell(model: str, seed: int, out: Path, overrides: Sequence[str], benchma
         "by_level": by_level,
         "real": evaluate(folder.model, benchmarks, 1, "real") if benchmarks else {},
     } | ends
-    replace_text(file, json.dumps(cell) + "\n")
+    replace_file(file, [json.dumps(cell).encode(), b"\n"])
     return cell
