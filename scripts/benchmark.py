@@ -31,18 +31,20 @@ def run_part(part: str, out: Path, tiny: bool, fp8: bool) -> None:
     from rlmath.benchmark.plot import plot_context
     from rlmath.benchmark.setup import Setup
 
+    out = out.expanduser()
+    out.parent.mkdir(parents=True, exist_ok=True)
     rows = []
     for row in pkgutil.resolve_name(f"rlmath.benchmark.{PARTS[part]}")(Setup(tiny, fp8)):
         print(part, {key: round(x, 4) if isinstance(x, float) else x for key, x in row.items()}, flush=True)
         rows.append(row)
     results = json.loads(out.read_text()) if out.exists() else {}
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    label = " ".join([part, *(["fp8"] if fp8 else []), *(["tiny"] if tiny else [])])
+    label = [part, *(["fp8"] if fp8 else []), *(["tiny"] if tiny else [])]
     versions = {name: version(name) for name in ("torch", "triton", "fla-core", "transformers", "trl")}
-    results.setdefault(card, {})[label] = {"versions": versions, "rows": rows}
+    results.setdefault(card, {})[" ".join(label)] = {"versions": versions, "rows": rows}
     out.write_text(json.dumps(results, indent=2) + "\n")
     if part == "context":
-        plot_context(rows, card, out.with_name("context.png"))
+        plot_context(rows, card, out.with_name(f"{'-'.join(label)}.png"))
 
 
 def main() -> None:
