@@ -33,6 +33,7 @@ BATCHES_BETWEEN_SAVES = 4
 def evaluate_model(model: str, spec: EvalSpec, seed: int, out: Path | None, fp8_experts: bool = False) -> str:
     """Returns the summary to print, which is empty on all processes but the first."""
     source = resolve_model(ModelSpec(path=model, fp8_experts=fp8_experts))
+    out = out and out.expanduser()
     folder, summaries = evaluate_source(source, source.instruction, "auto", spec, seed, out)
     lines = [describe(name, summary) for name, summary in summaries.items()]
     return "\n".join([*lines, f"Brackets hold 95% intervals. Results are in {folder}"]) if lines else ""

@@ -34,7 +34,7 @@ def run_probes(name: str, steps: int | None, seed: int, minutes: float | None, o
         raise UserError(
             f"The grid '{name}' needs a CUDA GPU. Run `rlmath probe cpu`, or add --minutes 0 to only redraw."
         )
-    folder = Folder(out or Path("runs") / f"probe-{name}", grid)
+    folder = Folder(out.expanduser() if out else Path("runs") / f"probe-{name}", grid)
     if minutes == 0 and not folder.results_file.is_file():
         raise UserError(f"--minutes 0 only redraws, and there is no {folder.results_file}.")
     if grid.device == "cpu" and "OMP_NUM_THREADS" not in os.environ:

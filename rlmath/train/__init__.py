@@ -13,4 +13,4 @@ def train(recipe: str | Path, overrides: Sequence[str] = ()) -> Path:
 
     settings = load_recipe(recipe, overrides)
     launch(settings)
-    return settings.out
+    return settings.out.expanduser()

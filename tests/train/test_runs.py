@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from rlmath.config import EvalSpec
 from rlmath.errors import UserError
+from rlmath.evaluation.command import evaluate_model
 from rlmath.recipe import load_recipe
 from rlmath.train import train
 from rlmath.train.experience import task_indices
@@ -33,6 +35,15 @@ def test_a_run_folder_holds_what_the_manual_says(tmp_path, capsys):
     assert len((folder / "evals/step-3/arithmetic_test.jsonl").read_text().splitlines()) == 10
     assert load_recipe(folder / "recipe.yaml") == load_recipe(recipe, ["checkpoint.every=1"])
     assert "before RL" in capsys.readouterr().out
+
+
+def test_a_tilde_in_out_means_the_home_folder(recipe, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert train(recipe, ["out=~/run", "steps=1"]) == tmp_path / "home/run"
+    evaluate_model(
+        "~/run/model", EvalSpec(benchmarks="arithmetic_test", limit=1, max_new_tokens=2), 0, Path("~/eval")
+    )
+    assert (tmp_path / "home/eval/results.json").is_file() and not (tmp_path / "~").exists()
 
 
 @pytest.mark.parametrize(
