@@ -196,6 +196,10 @@ class Recipe(Section):
     checkpoint: CheckpointSpec = CheckpointSpec()
     trackers: Annotated[list[str], OneOrMany] = []
 
+    @property
+    def eval_max_new_tokens(self) -> int:
+        return self.eval.max_new_tokens or self.rollout.max_new_tokens
+
     @model_validator(mode="after")
     def _freezes_fp8_experts(self) -> Self:
         if self.model.fp8_experts and self.model.lora is None:

@@ -57,7 +57,7 @@ def watch_run(run: Path, settings: dict[str, Any], seed: int | None) -> Iterator
 
 
 def _choose_spec(recipe: Recipe, settings: dict[str, Any]) -> EvalSpec:
-    length = {"max_new_tokens": recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens}
+    length = {"max_new_tokens": recipe.eval_max_new_tokens}
     spec = recipe.eval.model_copy(update=length | settings)
     if not spec.benchmarks:
         raise UserError("The run has no eval.benchmarks. Name some, as in `rlmath eval RUN math500 --watch`.")

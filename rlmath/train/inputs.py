@@ -54,9 +54,7 @@ class _Sifter:
 def load_inputs(recipe: Recipe, source: ModelSource, needs_warm_start: bool) -> RunInputs:
     _check_batch(recipe)
     scorer, objective = Scorer(recipe.rewards), load_objective(recipe.algorithm)
-    eval_params = SamplingParams(
-        recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens, recipe.eval.temperature
-    )
+    eval_params = SamplingParams(recipe.eval_max_new_tokens, recipe.eval.temperature)
     setting = "eval.max_new_tokens" if recipe.eval.max_new_tokens else "rollout.max_new_tokens"
     benchmarks = load_benchmarks(
         recipe.eval, source, recipe.data.instruction, eval_params.max_new_tokens, setting

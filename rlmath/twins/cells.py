@@ -81,7 +81,7 @@ def run_cell(model: str, seed: int, out: Path, overrides: Sequence[str], benchma
         spec = EvalSpec(
             benchmarks=[BenchmarkSpec(source=source) for source in sources],
             limit=recipe.eval.limit,
-            max_new_tokens=recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens,
+            max_new_tokens=recipe.eval_max_new_tokens,
             temperature=temperature,
         )
         evaluate_model(str(path), spec, seed, folder.path / name)
