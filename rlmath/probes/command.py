@@ -13,7 +13,6 @@ from rlmath.probes.folder import Folder
 from rlmath.probes.grids import GRIDS
 from rlmath.probes.report import draw_figure, tabulate
 from rlmath.probes.results import ready_cells
-from rlmath.probes.runner import run_cells
 
 
 def run_probes(name: str, steps: int | None, seed: int, minutes: float | None, out: Path | None) -> str:
@@ -42,6 +41,9 @@ def run_probes(name: str, steps: int | None, seed: int, minutes: float | None, o
         torch.set_num_threads(1)
     with folder.claim():
         if minutes != 0:
+            # Imported here, since it loads torch's compiler, which a redraw has no use for.
+            from rlmath.probes.runner import run_cells
+
             run_cells(folder, lambda: time.monotonic() < deadline)
         draw_figure(grid, folder.results).savefig(folder.figure)
     lines = [tabulate(grid, folder.results), "", f"Wrote {folder.results_file} and {folder.figure}."]
