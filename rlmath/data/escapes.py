@@ -47,7 +47,7 @@ class Mender:
         self._damaged = self._intact = 0
 
     def mend(self, problem: Problem) -> Problem:
-        texts = (problem.text, problem.answer, problem.worked_solution or "")
+        texts = problem.texts
         lost = [match for text in texts for match in lost_commands(text)]
         if not lost:
             self._intact += "\\" in "".join(texts)
@@ -55,8 +55,13 @@ class Mender:
         if not self._damaged:
             self._first = (problem.origin, _command(lost[0]))
         self._damaged += 1
-        text, answer, solution = map(_mended, texts)
-        return replace(problem, text=text, answer=answer, worked_solution=solution or None)
+        return replace(
+            problem,
+            preamble=[message | {"content": _mended(message["content"])} for message in problem.preamble],
+            text=_mended(problem.text),
+            answer=_mended(problem.answer),
+            worked_solution=problem.worked_solution and _mended(problem.worked_solution),
+        )
 
     def report(self, is_own_json: bool) -> None:
         """JSON that was written with no escaping is refused, since it may have lost more than shows."""

@@ -21,6 +21,12 @@ class Problem:
     columns: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def texts(self) -> list[str]:
+        """All that a tokenizer may be given."""
+        earlier = [message["content"] for message in self.preamble]
+        return [*earlier, self.text, self.answer, self.worked_solution or ""]
+
+    @property
     def has_instruction(self) -> bool:
         asked = [message["content"] for message in self.preamble if message["role"] != "assistant"]
         return any(map(asks_for_a_readable_format, [self.text, *asked]))

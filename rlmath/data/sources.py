@@ -78,7 +78,7 @@ def _as_spec(source: str | SourceSpec) -> SourceSpec:
 
 def _check_characters(problem: Problem) -> None:
     """JSON can spell half of a surrogate pair, which no tokenizer takes."""
-    text = f"{problem.text}{problem.answer}{problem.worked_solution}"
+    text = "".join(problem.texts)
     if not text.isascii() and (half := _HALF_A_CHARACTER.search(text)):
         raise UserError(f"{problem.origin}: {half[0]!a} is half of a character. Remove or complete it.")
 

@@ -85,6 +85,7 @@ def test_a_possible_decimal_comma_is_kept_and_pointed_out(write, caplog):
 
 
 GOOD = '{"problem": "p", "answer": "1"}'
+CHAT = '{"prompt": [{"role": "system", "content": "%s"}, {"role": "user", "content": "p"}], "answer": 1}'
 
 
 @pytest.mark.parametrize(
@@ -95,6 +96,7 @@ GOOD = '{"problem": "p", "answer": "1"}'
         ("a.jsonl", r'{"problem": "\sqrt2", "answer": 1}', "line 1: .* Double each backslash"),
         ("a.jsonl", '{"problem": "p", "answer": 1, "answer": 2}', "line 1: .*'answer' has two values"),
         ("a.jsonl", r'{"problem": "\ud83d", "answer": 1}', "line 1: .* half of a character"),
+        ("a.jsonl", CHAT % r"\ud83d", "line 1: .* half of a character"),
         ("a.jsonl", "", "no row with both"),
         ("a.json", f"[\n{GOOD},\n1]", "line 3: expected an object"),
         ("a.json", f"[\n{GOOD},", "line 2: the file ends before"),
@@ -116,7 +118,7 @@ def test_a_broken_file_is_explained(name, content, message, write):
 @pytest.mark.parametrize(
     "latex", [r"\frac{1}{2}", r"2\times3", r"\beta", r"x \right)", r"a\neq b", r"$a \to b$"]
 )
-@pytest.mark.parametrize("row", ['{"problem": "%s", "answer": 1}', '{"problem": "p", "answer": "%s"}'])
+@pytest.mark.parametrize("row", ['{"problem": "%s", "answer": 1}', '{"problem": "p", "answer": "%s"}', CHAT])
 def test_unescaped_latex_in_json_is_refused(latex, row, write):
     with pytest.raises(UserError, match=r"a.json, line 3: .* control character"):
         pairs(write("a.json", f"[\n{GOOD},\n{row % latex}]"))
@@ -128,6 +130,13 @@ def test_unescaped_latex_in_json_is_refused(latex, row, write):
 )
 def test_real_tabs_and_line_breaks_are_not_taken_for_latex(text, write):
     assert pairs(write("a.jsonl", [{"problem": text, "answer": 1}])) == [(text, "1")]
+
+
+def test_earlier_messages_are_mended_too(write):
+    rows = [{"problem": "\\pi", "answer": 1}] * 100 + [json.loads(CHAT % r"Answer in \boxed{}.")]
+    problem = load_problems(write("a.jsonl", rows), "train")[-1]
+    assert problem.preamble == [{"role": "system", "content": r"Answer in \boxed{}."}]
+    assert problem.has_instruction
 
 
 def test_stray_damage_in_a_well_escaped_file_is_mended_and_reported(write, caplog):
