@@ -38,10 +38,10 @@ _ADJUSTMENTS = _words("""
     more less fewer greater smaller larger bigger higher lower than least most above below over under beyond
     up about around approximately roughly nearly almost approx ish between onwards onward upwards excluded
     excluding minimum maximum min max plus minus negative twice double doubled triple tripled half halves
-    halved third thirds fifth fifths eighth eighths ninth ninths twelfth twelfths dozen dozens gross hundreds
-    thousands lakh crore googol bn mn factorial squared cubed root power divided multiplied multiple multiples
-    mod modulo repeating recurring reciprocal inverse and is are was to from by with without for when where
-    yes true bc bce am pm square cube
+    halved third thirds fifth fifths eighth eighths ninth ninths twelfth twelfths dozen dozens gross tens
+    hundreds thousands lakh crore googol bn mn factorial squared cubed root power divided multiplied multiple
+    multiples mod modulo repeating recurring reciprocal inverse and is are was to from by with without for
+    when where yes true bc bce am pm square cube
 """)
 _PARTS = [f"{re.sub('y$', 'ie', word)}th{s}" for word in (*NUMBERS, *POWERS_OF_TEN) for s in ("", "s")]
 # Change or qualify the number beside them, so they can be neither its unit nor its label.
