@@ -152,7 +152,7 @@ class Collector:
         columns = {name: [problem.columns.get(name) for problem in problems] for name in self.column_names}
         columns["problem"] = [problem.text for problem in problems]
         columns["answer"] = columns["solution"] = [problem.answer for problem in problems]
-        columns["worked_solution"] = [problem.worked_solution for problem in problems]
+        columns["worked_solution"] = [p.columns.get("worked_solution") or p.worked_solution for p in problems]
         return self.scorer(
             prompts=[task.prompt for task in tasks],
             completions=[[{"role": "assistant", "content": text}] if is_chat else text for text in texts],

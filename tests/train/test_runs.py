@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from rlmath.config import EvalSpec
 from rlmath.errors import UserError
@@ -117,6 +118,15 @@ def test_a_reward_gets_whole_groups_and_their_columns(recipe):
     ]
 
 
+def test_a_column_named_worked_solution_reaches_rewards(recipe):
+    Path("sums.csv").write_text("problem,answer,worked_solution\n1+1=,2,Easy.\n")
+    Path("spy.py").write_text(
+        "def spy(completions, worked_solution): return [float(x == 'Easy.') for x in worked_solution]"
+    )
+    folder = train(recipe, ["data.train=sums.csv", "rewards=spy.py:spy", "steps=1"])
+    assert metrics(folder)[1]["reward/mean"] == 1
+
+
 def test_a_run_can_grow_but_not_change(recipe, capsys):
     train(recipe, ["steps=1"])
     with pytest.raises(UserError, match=r"a different seed, optimizer\.learning_rate\."):
@@ -146,6 +156,19 @@ def test_a_run_outlives_the_checkpoint_that_it_started_from(recipe, first_run):
     train(recipe, [*first_run, "out=first", "steps=2", "checkpoint.keep=1"])
     assert not Path("first/checkpoints/step-1").exists()
     assert metrics(train(recipe, [*second, "steps=2"]), False)[2] == metrics(whole, False)[2]
+
+
+@pytest.mark.parametrize("second_run", [[], [WARM_START]], ids=["plain", "warm"])
+def test_a_named_tokenizer_replaces_that_of_another_run(recipe, second_run):
+    train(recipe, ["out=first", "steps=1"])
+    tokenizer = AutoTokenizer.from_pretrained("first/model")
+    tokenizer.chat_template = f"New. {tokenizer.chat_template}"
+    tokenizer.save_pretrained("named")
+    for steps in (1, 2):
+        folder = train(
+            recipe, [*second_run, "model.path=first/model", "model.tokenizer=named", f"steps={steps}"]
+        )
+        assert AutoTokenizer.from_pretrained(folder / "model").chat_template == tokenizer.chat_template
 
 
 def test_resuming_notices_other_data_and_another_reference(recipe, caplog):
