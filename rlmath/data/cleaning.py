@@ -39,10 +39,11 @@ class Ledger:
         ]
 
 
-def clean(
-    sources: Iterable[Iterable[Problem]], ledger: Ledger, keep_solutions: bool, keep_unreadable: bool
-) -> list[list[Problem]]:
-    """What is left of each source, in order. A problem in several stays in the first."""
+def clean(sources: Iterable[Iterable[Problem]], ledger: Ledger, supervised: bool) -> list[list[Problem]]:
+    """What is left of each source, in order. A problem in several stays in the first.
+
+    In `supervised` data another worked solution is no repeat, and the verifier need not read the answers.
+    """
     readable, agree = cache(is_readable), cache(same_answer)
     seen: set[tuple[str, str, str | None]] = set()
     first_answers: dict[str, str] = {}
@@ -58,12 +59,12 @@ def clean(
             prompt = _one_line(" ".join([*(turn["content"] for turn in problem.preamble), problem.text]))
             first = first_answers.get(prompt)
             answer = first if first is not None and agree(first, problem.answer) else problem.answer
-            version = (prompt, answer, problem.worked_solution if keep_solutions else None)
+            version = (prompt, answer, problem.worked_solution if supervised else None)
             if version in seen:
                 ledger.drop(problem, "repeat")
                 continue
             seen.add(version)
-            if not (keep_unreadable or readable(answer)):
+            if not (supervised or readable(answer)):
                 ledger.drop(problem, "unreadable_answer")
                 continue
             if first_answers.setdefault(prompt, answer) != answer:

@@ -24,17 +24,9 @@ class TrainingSet:
 
 
 def load_training_problems(
-    sources: Sequence[TrainSourceSpec],
-    against: Mapping[str, Sequence[Problem]],
-    *,
-    keep_solutions: bool = False,
-    keep_unreadable: bool = False,
+    sources: Sequence[TrainSourceSpec], against: Mapping[str, Sequence[Problem]], supervised: bool = False
 ) -> TrainingSet:
-    """With `keep_solutions`, for supervised data, another worked solution to a problem is not a repeat.
-
-    `keep_unreadable` is for answers that the verifier will not be asked to read.
-    """
-    sets, ledger = sift(sources, against, keep_solutions, keep_unreadable)
+    sets, ledger = sift(sources, against, supervised)
     dropped = f"Dropped {ledger.counts.total():,} of {ledger.rows:,} rows: {', '.join(ledger.describe())}."
     is_weighted = any(source.weight is not None for source in sources)
     emptied = [source.source for source, problems in zip(sources, sets, strict=True) if not problems]
@@ -46,16 +38,11 @@ def load_training_problems(
 
 
 def sift(
-    sources: Sequence[SourceSpec],
-    against: Mapping[str, Sequence[Problem]],
-    keep_solutions: bool = False,
-    keep_unreadable: bool = False,
+    sources: Sequence[SourceSpec], against: Mapping[str, Sequence[Problem]], supervised: bool = False
 ) -> tuple[list[list[Problem]], Ledger]:
     """What is left of each source, and the account of the rest."""
     ledger, index = Ledger(), BenchmarkIndex(against)
-    sets = clean(
-        (stream_problems(source, "train") for source in sources), ledger, keep_solutions, keep_unreadable
-    )
+    sets = clean((stream_problems(source, "train") for source in sources), ledger, supervised)
     return [_without_leaks(problems, index, ledger) for problems in sets], ledger
 
 

@@ -37,8 +37,8 @@ def build_config(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -
         raise UserError(f"model.config.model_type: Transformers has no '{model_type}'.{hint}")
     config_class = CONFIG_MAPPING[model_type]
     known = [field.name for field in dataclasses.fields(config_class)]
-    known += [*config_class.attribute_map, *config_class.attribute_map.values(), *_KIMI_SYNONYMS]
-    known += ["mla_use_nope"] if model_type == KIMI_LINEAR else []
+    known += [*config_class.attribute_map, *config_class.attribute_map.values()]
+    known += ["mla_use_nope", *_KIMI_SYNONYMS] if model_type == KIMI_LINEAR else []
     for key in settings:
         if key not in known:
             raise UserError(f"Unknown key 'model.config.{key}'.{did_you_mean(key, known)}")

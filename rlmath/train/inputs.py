@@ -42,9 +42,7 @@ class _Sifter:
         self.removed: list[dict[str, Any]] = []
 
     def load(self, key: str, sources: list[TrainSourceSpec], supervised: bool = False) -> list[Problem]:
-        loaded = load_training_problems(
-            sources, self.against, keep_solutions=supervised, keep_unreadable=supervised
-        )
+        loaded = load_training_problems(sources, self.against, supervised)
         if loaded.summary:
             logger.warning(f"{key}: {loaded.summary}")
         self.removed += [{"from": key} | row for row in loaded.removed]
@@ -67,8 +65,9 @@ def load_inputs(recipe: Recipe, source: ModelSource, needs_warm_start: bool) -> 
     ptx_data, warm_start_data = _load_ptx(recipe, source, sifter), []
     if recipe.warm_start and needs_warm_start:
         problems = sifter.load("warm_start.data", recipe.warm_start.data, supervised=True)
-        longest = recipe.warm_start.max_tokens
-        warm_start_data = make_demonstrations(problems, source, recipe.data.instruction, longest)
+        warm_start_data = make_demonstrations(
+            problems, source, recipe.data.instruction, recipe.warm_start.max_tokens, "warm_start.max_tokens"
+        )
     return RunInputs(
         tasks, scorer, objective, ptx_data, warm_start_data, sifter.removed, benchmarks, eval_params
     )
@@ -82,7 +81,9 @@ def _load_ptx(recipe: Recipe, source: ModelSource, sifter: _Sifter) -> list[Demo
         raise UserError("The PTX loss needs supervised data. Set data.ptx, or algorithm.ptx_coef=0.")
     longest = recipe.data.max_prompt_tokens + recipe.rollout.max_new_tokens
     problems = sifter.load("data.ptx", data, supervised=True)
-    return make_demonstrations(problems, source, recipe.data.instruction, longest)
+    return make_demonstrations(
+        problems, source, recipe.data.instruction, longest, "data.max_prompt_tokens or rollout.max_new_tokens"
+    )
 
 
 def _check_batch(recipe: Recipe) -> None:

@@ -37,11 +37,12 @@ Report = Callable[[int, float, float], None]
 
 
 def make_demonstrations(
-    problems: list[Problem], source: ModelSource, instruction: str, max_tokens: int
+    problems: list[Problem], source: ModelSource, instruction: str, max_tokens: int, setting: str
 ) -> list[Demonstration]:
+    """`setting` names the recipe keys that `max_tokens` comes from."""
     end = end_of_turn_id(source.tokenizer)
     if end is None:
-        raise UserError("The warm start needs a tokenizer with an end-of-sequence token.")
+        raise UserError("Supervised training needs a tokenizer with an end-of-sequence token.")
     replies = encode_texts(source.tokenizer, [_reply(problem) for problem in problems])
     limit = min(max_tokens, source.context_length or max_tokens)
     demonstrations = [
@@ -50,7 +51,8 @@ def make_demonstrations(
         if len(task.tokens) + len(reply) < limit
     ]
     if not demonstrations:
-        raise UserError(f"Every supervised example is longer than {limit:,} tokens. Raise the limit.")
+        fix = f"Raise {setting}." if limit == max_tokens else "That is the model's length limit."
+        raise UserError(f"Every supervised example is longer than {limit:,} tokens. {fix}")
     if dropped := len(problems) - len(demonstrations):
         logger.warning(
             "Dropped %d of %d supervised examples as longer than %d tokens.", dropped, len(problems), limit

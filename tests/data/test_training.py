@@ -45,11 +45,10 @@ def test_sources_are_joined_in_order_and_cleaned_together(source):
     assert texts(load_training_problems([first, second], {})) == ["z", "x", "w"]
 
 
-def test_other_solutions_and_unreadable_answers_can_be_kept(source):
+def test_supervised_data_keeps_other_solutions_and_unreadable_answers(source):
     sources = [source("a", [("p", 1, "So."), ("p", 1, "Thus."), ("p", 1, "So."), ("q", "\\frac{1}{")])]
     assert texts(load_training_problems(sources, {})) == ["p"]
-    assert texts(load_training_problems(sources, {}, keep_solutions=True)) == ["p", "p"]
-    assert texts(load_training_problems(sources, {}, keep_unreadable=True)) == ["p", "q"]
+    assert texts(load_training_problems(sources, {}, supervised=True)) == ["p", "p", "q"]
 
 
 @pytest.mark.parametrize(

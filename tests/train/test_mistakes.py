@@ -42,6 +42,17 @@ from tests.helpers import make_policy
         (["algorithm.loss=cliped"], "Did you mean 'clipped'?"),
         (["algorithm.advantage=gone.py:mine"], "There is no advantage file gone.py"),
         (["algorithm.name=kimi"], "Set data.ptx"),
+        (["model.config={model_type: llama, first_k_dense_replace: 1}"], "'model.config.first_k_dense"),
+        (["warm_start={data: tiny.csv, steps: 1, max_tokens: 4}"], "Raise warm_start.max_tokens"),
+        (
+            [
+                "algorithm.ptx_coef=1",
+                "data.ptx=tiny.csv",
+                "data.max_prompt_tokens=10",
+                "rollout.max_new_tokens=1",
+            ],
+            "Raise data.max_prompt_tokens or rollout.max_new_tokens",
+        ),
         (["algorithm.minibatches=13"], "Lower algorithm.minibatches"),
     ],
 )
