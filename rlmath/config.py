@@ -15,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from rlmath.algorithms.presets import PRESETS
+from rlmath.algorithms.presets import PRESETS, Average
 from rlmath.data.spec import SourceSpec, TrainSourceSpec
 
 DEFAULT_INSTRUCTION = "Reason step by step, and put your final answer in \\boxed{}."
@@ -114,7 +114,7 @@ class AlgorithmSpec(Section):
     name: str = "grpo"
     advantage: Annotated[FunctionSpec, _shorthand_for("function")] = FunctionSpec(function="group_normalized")
     loss: Annotated[FunctionSpec, _shorthand_for("function")] = FunctionSpec(function="clipped")
-    average: Literal["sequence", "token", "sum", "constant"] = "sequence"
+    average: Average = "sequence"
     clip_low: Fraction = 0.2
     clip_high: PositiveFloat = 0.2
     tau: NonNegativeFloat = 0.1

@@ -1,4 +1,4 @@
-"""Replaces a file that no lock guards. Internal."""
+"""Replaces a file whole, with no need of a lock. Internal."""
 
 import os
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Telling hub ids from paths, and saying why the hub failed."""
+"""Telling hub ids from paths, and saying why one did not load."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,9 @@ def is_hub_id(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None and not Path(name).exists()
 
 
-def explain_hub_failure(error: BaseException) -> str:
+def explain_load_failure(name: str, error: BaseException) -> str:
+    if Path(name).is_dir():
+        return first_line(error)
     if is_offline_mode():
         return "there is no such local path, it is not cached, and HF_HUB_OFFLINE is set. Name a local copy."
     return (

@@ -1,1 +1,1 @@
-"""Advantages and losses: tensors in, tensors out. Internal."""
+"""Advantages and losses: tensors in, tensors out. Internal, but for `AdvantageInputs` and `LossInputs`."""

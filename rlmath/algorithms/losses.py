@@ -1,12 +1,12 @@
 """Per-token losses, and the weights that average them."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Average = Literal["sequence", "token", "sum", "constant"]
+from rlmath.algorithms.presets import Average
 
 
 @dataclass(frozen=True)

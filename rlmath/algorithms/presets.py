@@ -1,6 +1,8 @@
 """What each algorithm's name stands for: its departures from GRPO. A recipe can override any of them."""
 
-from typing import Any
+from typing import Any, Literal
+
+Average = Literal["sequence", "token", "sum", "constant"]
 
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},

@@ -11,8 +11,8 @@ from huggingface_hub import HfFileSystem, snapshot_download
 
 from rlmath.data.columns import Wanted
 from rlmath.data.files import BATCH_ROWS, SUFFIXES, Rows, arrow_rows, read_rows
-from rlmath.errors import UserError, first_line
-from rlmath.hub import explain_hub_failure
+from rlmath.errors import UserError
+from rlmath.hub import explain_load_failure
 
 
 class HubSet(NamedTuple):
@@ -113,5 +113,5 @@ def _downloading(repository: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        cause = first_line(error) if Path(repository).is_dir() else explain_hub_failure(error)
+        cause = explain_load_failure(repository, error)
         raise UserError(f"Cannot load the data set {repository}: {cause}") from error

@@ -60,9 +60,9 @@ def check_fits(
     trained: int,
     dtype: torch.dtype,
     device: torch.device,
-    footprint: Footprint = POLICY_ALONE,
-    routed: int = 0,
-    in_fp8: int = 0,
+    footprint: Footprint,
+    routed: int,
+    in_fp8: int,
 ) -> None:
     """Takes parameter counts. Activations are not counted, so passing promises nothing."""
     needed = frozen * dtype.itemsize + trained * max(footprint.sampling(dtype), footprint.updating(dtype))

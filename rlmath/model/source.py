@@ -11,8 +11,8 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 from transformers.utils import cached_file
 
 from rlmath.config import DEFAULT_INSTRUCTION, ModelSpec
-from rlmath.errors import UserError, first_line
-from rlmath.hub import explain_hub_failure, is_hub_id
+from rlmath.errors import UserError
+from rlmath.hub import explain_load_failure, is_hub_id
 from rlmath.model.chat import end_of_turn_id
 from rlmath.model.configs import KIMI_LINEAR, build_config, check_kimi_config
 from rlmath.model.manifest import Base, Manifest
@@ -159,8 +159,7 @@ def reading(what: str, path: str) -> Iterator[None]:
     except Exception as error:
         if "out of memory" in str(error):
             raise
-        cause = first_line(error) if Path(path).is_dir() else explain_hub_failure(error)
-        raise UserError(f"Cannot load the {what} of {path}: {cause}") from error
+        raise UserError(f"Cannot load the {what} of {path}: {explain_load_failure(path, error)}") from error
 
 
 def _read_config(path: str, revision: str | None) -> tuple[PreTrainedConfig, str | None]:

@@ -8,7 +8,8 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from rlmath.algorithms.losses import Average, token_weights
+from rlmath.algorithms.losses import token_weights
+from rlmath.algorithms.presets import Average
 from rlmath.config import Recipe
 from rlmath.model.batch import Batch, input_length
 from rlmath.model.network import Network, PaddedNetwork
