@@ -49,9 +49,7 @@ class RunFolder:
         own = self.checkpoint(step) if step else next(copies, None)
         if own is None:
             return recipe.model
-        # The other folders were saved with the recipe's tokenizer, but this one holds another run's.
-        tokenizer = recipe.model.tokenizer if own == self.start else None
-        return ModelSpec(path=str(own.resolve()), tokenizer=tokenizer, fp8_experts=recipe.model.fp8_experts)
+        return ModelSpec(path=str(own.resolve()), fp8_experts=recipe.model.fp8_experts)
 
     def is_ours(self) -> bool:
         return self.recipe_file.is_file() and self.recipe_file.read_bytes().startswith(_HEADER.encode())

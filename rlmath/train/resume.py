@@ -133,9 +133,11 @@ def keep_starting_model(source: ModelSource, destination: Path) -> None:
         manifest.base.relative_path = os.path.relpath(source.weights, destination.resolve())
     with atomic_folder(destination) as partial:
         manifest.write(partial)
+        # The recipe may name another tokenizer, which may have no chat template.
+        source.tokenizer.save_pretrained(partial)
         for file in files_in(original):
             copy = partial / file.relative_to(original)
-            if not copy.exists() and not file.name.startswith(_TRAINING_STATE):
+            if not copy.exists() and not file.name.startswith((*_TRAINING_STATE, "chat_template")):
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 try:
                     copy.hardlink_to(file.resolve())

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -158,17 +159,17 @@ def test_a_run_outlives_the_checkpoint_that_it_started_from(recipe, first_run):
     assert metrics(train(recipe, [*second, "steps=2"]), False)[2] == metrics(whole, False)[2]
 
 
-@pytest.mark.parametrize("second_run", [[], [WARM_START]], ids=["plain", "warm"])
-def test_a_named_tokenizer_replaces_that_of_another_run(recipe, second_run):
+@pytest.mark.parametrize("template", ["New. {{ messages[-1].content }}", None])
+def test_a_named_tokenizer_replaces_that_of_another_run(recipe, template):
     train(recipe, ["out=first", "steps=1"])
     tokenizer = AutoTokenizer.from_pretrained("first/model")
-    tokenizer.chat_template = f"New. {tokenizer.chat_template}"
+    original, tokenizer.chat_template = tokenizer.chat_template, template
     tokenizer.save_pretrained("named")
     for steps in (1, 2):
-        folder = train(
-            recipe, [*second_run, "model.path=first/model", "model.tokenizer=named", f"steps={steps}"]
-        )
-        assert AutoTokenizer.from_pretrained(folder / "model").chat_template == tokenizer.chat_template
+        folder = train(recipe, ["model.path=first/model", "model.tokenizer=named", f"steps={steps}"])
+        assert AutoTokenizer.from_pretrained(folder / "model").chat_template == template
+        shutil.rmtree("named", ignore_errors=True)
+    assert AutoTokenizer.from_pretrained("first/model").chat_template == original
 
 
 def test_resuming_notices_other_data_and_another_reference(recipe, caplog):
