@@ -5,7 +5,7 @@ steps: 200
 model:
   path: your/all-mla-checkpoint
   lora:
-    # The layers that both kinds of attention have, and the feed-forward ones.
+    # The layers that KDA and Kimi Linear's MLA have, and the feed-forward ones.
     targets: [q_proj, kv_b_proj, o_proj, gate_proj, up_proj, down_proj]
 
 data:
