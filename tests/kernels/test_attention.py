@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rlmath.kernels.attention import causal_attention
+from rlmath.kernels.attention import attend_one_by_one, causal_attention, planned_length
 from rlmath.kernels.mla_step import mla_step_torch, mla_step_triton
 from rlmath.kernels.packing import Packing
 from tests.helpers import KERNEL_DEVICE, KERNEL_DTYPES, kernel_tolerance, needs_triton, relative_error
@@ -13,14 +13,23 @@ def attend(q, k, v, scale):
     return torch.einsum("hij,jhd->ihd", scores.masked_fill(future, -torch.inf).softmax(-1), v)
 
 
-@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
-def test_packed_values_and_gradients_match_each_sequence_alone(dtype):
+@pytest.mark.parametrize(
+    ("attention", "lengths", "dtype"),
+    [
+        (causal_attention, [1, 150, 7], torch.float32),
+        pytest.param(causal_attention, [1, 150, 7], torch.bfloat16, marks=pytest.mark.gpu),
+        pytest.param(causal_attention, [4100, 1, 2304], torch.bfloat16, marks=pytest.mark.gpu),
+        (attend_one_by_one, [1, 256, 7], torch.float32),
+    ],
+)
+def test_packed_values_and_gradients_match_each_sequence_alone(attention, lengths, dtype):
     torch.manual_seed(0)
-    lengths = [1, 150, 7]
-    ours = [torch.randn(158, 2, dim).to(KERNEL_DEVICE, dtype).requires_grad_() for dim in (192, 192, 128)]
+    ours = [
+        torch.randn(sum(lengths), 2, dim).to(KERNEL_DEVICE, dtype).requires_grad_() for dim in (192, 192, 128)
+    ]
     exact = [x.detach().double().requires_grad_() for x in ours]
 
-    output = causal_attention(*ours, 0.05, Packing(lengths, KERNEL_DEVICE))
+    output = attention(*ours, 0.05, Packing(lengths, KERNEL_DEVICE))
     expected = torch.cat(
         [attend(*parts, 0.05) for parts in zip(*(x.split(lengths) for x in exact), strict=True)]
     )
@@ -31,6 +40,12 @@ def test_packed_values_and_gradients_match_each_sequence_alone(dtype):
     assert relative_error(output, expected) < kernel_tolerance(dtype)
     for mine, theirs in zip(ours, exact, strict=True):
         assert relative_error(mine.grad, theirs.grad) < kernel_tolerance(dtype)
+
+
+def test_cudnn_sees_few_lengths_and_little_padding():
+    planned = {length: planned_length(length) for length in range(2048, 32769)}
+    assert len(set(planned.values())) == 33
+    assert all(length <= padded < 1.125 * length for length, padded in planned.items())
 
 
 @pytest.mark.parametrize(("heads", "rank", "shared", "programs"), [(32, 512, 64, 4), (3, 24, 8, 80)])
