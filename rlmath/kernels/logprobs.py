@@ -1,5 +1,6 @@
 """Log-probs of given tokens, in fp32, a few rows of logits at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,21 +35,37 @@ def score_tokens(hidden: Tensor, head: Tensor, targets: Tensor, temperature: flo
     return TokenScores(*_ChunkedScores.apply(hidden, head, targets, temperature))
 
 
+def _kernels(device: torch.device) -> tuple[Callable[..., TokenScores], Callable[..., Tensor]]:
+    if use_triton(device):
+        return score_logits_triton, logit_gradient_triton
+    return score_logits_torch, logit_gradient_torch
+
+
 class _ChunkedScores(torch.autograd.Function):
-    """Keeps no logits for the backward pass, which computes each chunk of them again."""
+    """Keeps no logits for the backward pass, which computes each chunk of them again if it must.
+
+    Under a frozen head, a log-prob's slope in its hidden state is all that a loss without entropy needs. So
+    the forward pass works that out while it has the logits.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor]:
-        score = score_logits_triton if use_triton(hidden.device) else score_logits_torch
-        cast, rows = head.to(hidden.dtype), chunk_rows(len(head))
-        chunks = [
-            score(matmul_fp32(part, cast.T), wanted, temperature)
-            for part, wanted in zip(hidden.split(rows), targets.split(rows), strict=True)
-        ]
+        score, gradient = _kernels(hidden.device)
+        cast, rows, chunks = head.to(hidden.dtype), chunk_rows(len(head)), []
+        wants_slopes = ctx.needs_input_grad[0] and not ctx.needs_input_grad[1]
+        slopes = torch.empty_like(hidden, dtype=torch.float32) if wants_slopes else None
+        for start in range(0, len(hidden), rows):
+            part = slice(start, start + rows)
+            logits = matmul_fp32(hidden[part], cast.T)
+            chunks.append(scores := score(logits, targets[part], temperature))
+            if slopes is not None:
+                upstream = torch.ones_like(scores.logprobs), None
+                grad_logits = gradient(logits, targets[part], temperature, scores, *upstream, hidden.dtype)
+                slopes[part] = matmul_fp32(grad_logits, cast)
         logprobs, entropy = map(torch.cat, zip(*chunks, strict=True))
-        ctx.save_for_backward(hidden, head, targets, logprobs, entropy)
+        ctx.save_for_backward(hidden, head, targets, logprobs, entropy, slopes)
         ctx.temperature = temperature
         # An output that no loss uses then gets None, and its part of the backward pass is skipped.
         ctx.set_materialize_grads(False)
@@ -58,9 +75,11 @@ class _ChunkedScores(torch.autograd.Function):
     def backward(
         ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None
     ) -> tuple[Tensor, Tensor | None, None, None]:
-        hidden, head, targets, logprobs, entropy = ctx.saved_tensors
+        hidden, head, targets, logprobs, entropy, slopes = ctx.saved_tensors
         grad = torch.zeros_like(logprobs) if grad is None else grad
-        gradient = logit_gradient_triton if use_triton(hidden.device) else logit_gradient_torch
+        if slopes is not None and grad_entropy is None:
+            return slopes * grad[:, None], None, None, None
+        _, gradient = _kernels(hidden.device)
         head, rows = head.to(hidden.dtype), chunk_rows(len(head))
         grad_hidden = torch.empty_like(hidden)
         grad_head = torch.zeros_like(head, dtype=torch.float32) if ctx.needs_input_grad[1] else None

@@ -35,14 +35,15 @@ def weighted(logprobs, entropy, upstream, used):
     ("temperature", "used"),
     [(1.0, "logprobs"), (0.7, "logprobs"), (0.7, "logprobs+entropy"), (1.0, "entropy")],
 )
+@pytest.mark.parametrize("trains_head", [True, False])
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 def test_chunks_match_float64_and_the_whole_logits_never_exist(
-    dtype, temperature, used, backend, monkeypatch
+    dtype, trains_head, temperature, used, backend, monkeypatch
 ):
     monkeypatch.setattr("rlmath.kernels.logprobs.CHUNK_ELEMENTS", 16 * 1000)
     torch.manual_seed(0)
     hidden = torch.randn(100, 16).to(KERNEL_DEVICE, dtype).requires_grad_()
-    head = torch.randn(1000, 16).to(dtype).to(KERNEL_DEVICE, torch.float32).requires_grad_()
+    head = torch.randn(1000, 16).to(dtype).to(KERNEL_DEVICE, torch.float32).requires_grad_(trains_head)
     targets, upstream = torch.randint(1000, (100,)).to(KERNEL_DEVICE), torch.randn(100).to(KERNEL_DEVICE)
 
     with LargestTensor() as largest:
@@ -57,7 +58,8 @@ def test_chunks_match_float64_and_the_whole_logits_never_exist(
     assert relative_error(scores.logprobs, expected.log_prob(targets)) < 1e-5
     assert relative_error(scores.entropy, expected.entropy()) < 1e-5
     assert relative_error(hidden.grad, exact_hidden.grad) < kernel_tolerance(dtype)
-    assert relative_error(head.grad, exact_head.grad) < kernel_tolerance(dtype)
+    if trains_head:
+        assert relative_error(head.grad, exact_head.grad) < kernel_tolerance(dtype)
 
 
 @pytest.mark.parametrize("spread", [1e-3, 300.0])
@@ -83,7 +85,8 @@ def test_flat_and_peaked_rows_match_float64_and_a_broken_one_is_not_finite(vocab
 
 
 def test_an_entropy_that_no_loss_uses_is_left_out_of_the_backward_pass():
-    scores = score_tokens(torch.randn(3, 4, requires_grad=True), torch.randn(5, 4), torch.arange(3), 1)
+    hidden, head = (torch.randn(rows, 4, requires_grad=True) for rows in (3, 5))
+    scores = score_tokens(hidden, head, torch.arange(3), 1)
     with patch("rlmath.kernels.logprobs.logit_gradient_torch", wraps=logit_gradient_torch) as gradient:
         scores.logprobs.sum().backward()
     *_, grad_entropy, _ = gradient.call_args.args
