@@ -19,10 +19,13 @@ def apply_experts(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Stored, d
     ids, order = chosen.flatten().int().sort(stable=True)
     every_id = torch.arange(len(down.weight) + 1, device=ids.device, dtype=ids.dtype)
     bounds = torch.searchsorted(ids, every_id, out_int32=True)
-    owners, places = order // chosen.shape[1], order.argsort().view_as(chosen)
+    inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=ids.device))
+    owners, places = order // chosen.shape[1], inverse.view_as(chosen)
 
     projected = _linear(dispatch(x, owners, places), gate_up, bounds)
-    return combine(_linear(swiglu(projected, weights.flatten()[order]), down, bounds), owners, places)
+    return combine(
+        _linear(swiglu(projected, weights.flatten().gather(0, order)), down, bounds), owners, places
+    )
 
 
 def _linear(x: Tensor, matrices: Stored, bounds: Tensor) -> Tensor:

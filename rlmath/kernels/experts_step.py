@@ -9,27 +9,33 @@ from torch import Tensor
 from rlmath.kernels.backend import tile, tl, triton, use_triton
 from rlmath.kernels.experts import Stored, apply_experts
 from rlmath.kernels.int4 import Int4Matrices
-from rlmath.kernels.int4_step import project_int4
+from rlmath.kernels.int4_step import multiply_int4
 from rlmath.kernels.pairs import sum_pairs_triton
 from rlmath.kernels.routing import Routes, Rule, route, route_triton
 
 
 class ExpertTiling(NamedTuple):
-    pairs: int
+    few_pairs: int
+    many_pairs: int
+    """An expert whose pairs overflow the narrow tile gets this one, or its matrix would be read again."""
     outputs: int
     row_bytes: int
     warps: int
     stages: int
 
 
-def choose_tiling(pairs_per_expert: float, gated: bool, fp8: bool) -> ExpertTiling:
-    """A tile should hold a busy expert's pairs, or its matrix is read again. All fit in 99 KiB."""
-    if fp8:
+def choose_tiling(pairs_per_expert: float, gated: bool, matrices: Stored) -> ExpertTiling:
+    """All fit in 99 KiB."""
+    if isinstance(matrices, Int4Matrices):
+        pairs = 16 if pairs_per_expert <= 10 else 32
+        return ExpertTiling(pairs, pairs, 64 if gated else 128, 64, warps=4, stages=3)
+    if matrices.scale is not None:
         # Widening takes registers, and more programs at once count for more than a second read.
-        return ExpertTiling(16 if pairs_per_expert <= 10 else 32, 64, 128, warps=4, stages=3)
+        pairs = 16 if pairs_per_expert <= 10 else 32
+        return ExpertTiling(pairs, pairs, 64, 128, warps=4, stages=3)
     pairs = 16 if pairs_per_expert <= 4 else 32 if pairs_per_expert <= 10 else 64
     # Two matrices in flight get half the tile each.
-    return ExpertTiling(pairs, 64, 128 if gated or pairs == 64 else 256, warps=4, stages=4)
+    return ExpertTiling(pairs, pairs, 64, 128 if gated or pairs == 64 else 256, warps=4, stages=4)
 
 
 def experts_step(
@@ -44,26 +50,19 @@ def experts_step(
 
 
 def experts_step_triton(x: Tensor, routes: Routes, gate_up: Stored, down: Stored, shared: Tensor) -> Tensor:
-    pairs = _project(_project(x.contiguous(), routes, gate_up, gated=True), routes, down, gated=False)
+    inner = project_pairs(x.contiguous(), routes, gate_up, gated=True)
+    pairs = project_pairs(inner, routes, down, gated=False)
     return sum_pairs_triton(pairs, None, routes.chosen.shape[1], shared)
 
 
-def _project(inputs: Tensor, routes: Routes, matrices: Stored, gated: bool) -> Tensor:
-    if isinstance(matrices, Int4Matrices):
-        return project_int4(inputs, routes, matrices, gated)
-    (experts, rows, width), (tokens, active) = matrices.weight.shape, routes.chosen.shape
-    outputs, tiling = (
-        rows // 2 if gated else rows,
-        choose_tiling(tokens * active / experts, gated, matrices.scale is not None),
-    )
+def project_pairs(inputs: Tensor, routes: Routes, matrices: Stored, gated: bool) -> Tensor:
+    """`gated` reads a token's input and gives the pair's weighted SwiGLU; else both sides are the pair's."""
+    (experts, rows, _), (tokens, active), width = matrices.weight.shape, routes.chosen.shape, inputs.shape[1]
+    outputs, tiling = rows // (1 + gated), choose_tiling(tokens * active / experts, gated, matrices)
     result, block_out = inputs.new_empty(tokens * active, outputs), min(tiling.outputs, tile(outputs))
     element_bytes = max(matrices.weight.element_size(), inputs.element_size() // 2)
     _project_kernel[(triton.cdiv(outputs, block_out), len(routes.used))](
-        inputs,
-        *matrices,
-        *routes[1:],
-        result,
-        tokens,
+        *(inputs, matrices.weight, matrices.scale, *routes[1:], result, tokens),
         EXPERTS=experts,
         IN=width,
         OUT=outputs,
@@ -71,7 +70,8 @@ def _project(inputs: Tensor, routes: Routes, matrices: Stored, gated: bool) -> T
         GATED=gated,
         BLOCK_IN=min(tiling.row_bytes // element_bytes, tile(width)),
         BLOCK_OUT=block_out,
-        BLOCK_PAIRS=tiling.pairs,
+        FEW=tiling.few_pairs,
+        MANY=tiling.many_pairs,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
@@ -96,39 +96,61 @@ def _project_kernel(
     GATED: tl.constexpr,
     BLOCK_IN: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
-    BLOCK_PAIRS: tl.constexpr,
+    FEW: tl.constexpr,
+    MANY: tl.constexpr,
 ) -> None:
-    """Streams BLOCK_OUT rows of one expert's matrix past the pairs that chose it.
-
-    GATED reads a token's input and writes the pair's weighted SwiGLU; otherwise both sides are the pair's.
-    """
+    """Streams BLOCK_OUT rows of one expert's matrix past the pairs that chose it."""
     if tl.program_id(1) >= tl.load(counts + EXPERTS):
         return
     expert = tl.load(used + tl.program_id(1))
     outs = tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)[:, None]
-    first_row = expert.to(tl.int64) * (2 if GATED else 1) * OUT
-    rows, count = matrices + first_row * IN + outs * IN, tl.load(counts + expert)
-    for start in range(0, count, BLOCK_PAIRS):
-        places = start + tl.arange(0, BLOCK_PAIRS)[None, :]
-        is_pair = places < count
-        pairs = tl.load(members + expert * tokens + places, is_pair, other=0)
-        columns = inputs + (pairs // ACTIVE if GATED else pairs) * IN
-        total = tl.zeros([BLOCK_OUT, BLOCK_PAIRS], tl.float32)
-        up = tl.zeros([BLOCK_OUT, BLOCK_PAIRS], tl.float32)
-        for offset in range(0, IN, BLOCK_IN):
-            ins = offset + tl.arange(0, BLOCK_IN)
-            x = tl.load(columns + ins[:, None], is_pair & (ins[:, None] < IN), other=0.0)
-            inside = (outs < OUT) & (ins[None, :] < IN)
-            total = _add_product(total, tl.load(rows + ins[None, :], inside, other=0.0), x)
+    # A row past the end reads the last one again, and is not stored.
+    rows = expert.to(tl.int64) * (2 if GATED else 1) * OUT + tl.minimum(outs, OUT - 1)
+    count = tl.load(counts + expert)
+    # The loop is compiled for each width of tile, and runs for one of them.
+    for narrow in tl.static_range(1 + (FEW < MANY)):
+        is_its_width = count <= FEW if narrow else (count > FEW) | (FEW == MANY)
+        for start in range(0, tl.where(is_its_width, count, 0), MANY):
+            places = start + tl.arange(0, FEW if narrow else MANY)[None, :]
+            is_pair = places < count
+            pairs = tl.load(members + expert * tokens + places, is_pair, other=0)
+            columns = inputs + (pairs // ACTIVE if GATED else pairs) * IN
+            if matrices.dtype.element_ty == tl.int16:
+                total, up = multiply_int4(matrices, scales, rows, columns, is_pair, IN, OUT, GATED)
+            else:
+                total, up = _multiply(matrices, scales, rows, columns, is_pair, IN, OUT, GATED, BLOCK_IN)
             if GATED:
-                up = _add_product(up, tl.load(rows + OUT * IN + ins[None, :], inside, other=0.0), x)
-        if scales is not None:
-            total *= tl.load(scales + first_row + outs, outs < OUT)
-            if GATED:
-                up *= tl.load(scales + first_row + OUT + outs, outs < OUT)
+                total *= tl.sigmoid(total) * up * tl.load(weights + pairs)
+            tl.store(result + pairs * OUT + outs, total, (outs < OUT) & is_pair)
+
+
+@triton.jit()
+def _multiply(
+    matrices: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    is_pair: tl.tensor,
+    IN: tl.constexpr,
+    OUT: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_IN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `multiply_int4`, for whole or FP8 matrices."""
+    total = tl.zeros([rows.shape[0], columns.shape[1]], tl.float32)
+    up = tl.zeros([rows.shape[0], columns.shape[1]], tl.float32)
+    for offset in range(0, IN, BLOCK_IN):
+        ins = offset + tl.arange(0, BLOCK_IN)
+        x = tl.load(columns + ins[:, None], is_pair & (ins[:, None] < IN), other=0.0)
+        cells, inside = matrices + rows * IN + ins[None, :], ins[None, :] < IN
+        total = _add_product(total, tl.load(cells, inside, other=0.0), x)
         if GATED:
-            total *= tl.sigmoid(total) * up * tl.load(weights + pairs)
-        tl.store(result + pairs * OUT + outs, total, (outs < OUT) & is_pair)
+            up = _add_product(up, tl.load(cells + OUT * IN, inside, other=0.0), x)
+    if scales is not None:
+        total *= tl.load(scales + rows)
+        if GATED:
+            up *= tl.load(scales + rows + OUT)
+    return total, up
 
 
 @triton.jit()

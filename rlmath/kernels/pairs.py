@@ -1,4 +1,4 @@
-"""Between tokens and (token, choice) pairs. Both directions gather, so no additions collide.
+"""Between tokens and (token, choice) pairs. A program serves one token, so no additions collide.
 
 `owners` is each pair's token, and `places` is [tokens, active]: each token's pairs.
 """
@@ -30,15 +30,40 @@ class _Transfer(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, owners: Tensor, places: Tensor, to_pairs: bool) -> Tensor:
         # Not as saved tensors, which activation checkpointing would run the whole layer again to get.
         ctx.reverse = owners, places, not to_pairs
+        if use_triton(x.device):
+            return _spread_triton(x, places) if to_pairs else sum_pairs_triton(x, places, places.shape[1])
         if to_pairs:
             return x.index_select(0, owners)
-        if use_triton(x.device):
-            return sum_pairs_triton(x, places, places.shape[1])
         return x.index_select(0, places.flatten()).unflatten(0, places.shape).sum(1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         return _Transfer.apply(grad, *ctx.reverse), None, None, None
+
+
+def _spread_triton(tokens: Tensor, places: Tensor) -> Tensor:
+    """Reads each token once, where a gather would read it for each of its pairs."""
+    width = tokens.shape[1]
+    pairs = tokens.new_empty(places.numel(), width)
+    _spread_kernel[(len(tokens), triton.cdiv(width, BLOCK))](
+        tokens.contiguous(), places, pairs, WIDTH=width, ACTIVE=places.shape[1], BLOCK=BLOCK
+    )
+    return pairs
+
+
+@triton.jit()
+def _spread_kernel(
+    tokens: tl.tensor,
+    places: tl.tensor,
+    pairs: tl.tensor,
+    WIDTH: tl.constexpr,
+    ACTIVE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(tokens + token * WIDTH + column, column < WIDTH)
+    for choice in tl.static_range(ACTIVE):
+        tl.store(pairs + tl.load(places + token * ACTIVE + choice) * WIDTH + column, x, column < WIDTH)
 
 
 def sum_pairs_triton(
@@ -47,14 +72,14 @@ def sum_pairs_triton(
     """Without `places`, a token's pairs are adjacent. `extra` is one more term for each token."""
     tokens, width = len(pairs) // active, pairs.shape[1]
     total = pairs.new_empty(tokens, width)
-    _kernel[(tokens, triton.cdiv(width, BLOCK))](
+    _sum_kernel[(tokens, triton.cdiv(width, BLOCK))](
         pairs.contiguous(), places, extra, total, WIDTH=width, ACTIVE=active, BLOCK=BLOCK
     )
     return total
 
 
 @triton.jit()
-def _kernel(
+def _sum_kernel(
     pairs: tl.tensor,
     places: tl.tensor,
     extra: tl.tensor,

@@ -35,13 +35,13 @@ def blank(experts, outputs, inputs):
 
 
 def experts_alone():
+    from rlmath.kernels.experts_step import project_pairs
     from rlmath.kernels.grouped_product import grouped_product_triton
-    from rlmath.kernels.int4_step import project_int4
     from rlmath.kernels.routing import Routes
 
     ids, x = torch.empty(1024, ACTIVE, dtype=torch.int32), torch.empty(1024, HIDDEN, dtype=torch.bfloat16)
     gate_up = blank(EXPERTS, 2 * INNER, HIDDEN)
-    project_int4(x, Routes(ids, ids.float(), ids, ids, ids[:EXPERTS]), gate_up, gated=True)
+    project_pairs(x, Routes(ids, ids.float(), ids, ids, ids[:EXPERTS]), gate_up, gated=True)
     grouped_product_triton(x, gate_up.widened(x.dtype).mT, ids)
 
 

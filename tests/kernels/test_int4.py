@@ -8,11 +8,10 @@ import torch
 
 from benchmarks.shapes import SHAPES
 from rlmath.kernels.experts import apply_experts
-from rlmath.kernels.experts_step import experts_step_triton
+from rlmath.kernels.experts_step import experts_step_triton, project_pairs
 from rlmath.kernels.fp8 import Matrices
 from rlmath.kernels.grouped_product import grouped_product_triton, prefers_triton
 from rlmath.kernels.int4 import Int4Matrices, to_levels, widen_triton
-from rlmath.kernels.int4_step import project_int4
 from rlmath.kernels.routing import Routes, Rule, route_triton
 from tests.helpers import KERNEL_DEVICE, KERNEL_DTYPES, kernel_tolerance, needs_triton, relative_error
 from tests.kernels.test_experts import draw, in_float64, token_by_token
@@ -60,7 +59,7 @@ def test_decoding_multiplies_by_exactly_the_weights_that_the_learner_widens(dtyp
     # Each token chooses the one expert, and picks out one column of it.
     pairs = torch.arange(width, device=KERNEL_DEVICE).int()
     routes = Routes(0 * pairs[:, None], pairs.float(), pairs[None], pairs.new_tensor([width, 1]), pairs[:1])
-    picked = project_int4(torch.eye(width, dtype=dtype, device=KERNEL_DEVICE), routes, matrices, gated=False)
+    picked = project_pairs(torch.eye(width, dtype=dtype, device=KERNEL_DEVICE), routes, matrices, gated=False)
     assert torch.equal(picked.T, exact[0].to(dtype))
 
 
@@ -156,6 +155,6 @@ EVERY_CARD = [["--shape", shape] for shape in SHAPES] if os.environ.get("RLMATH_
 def test_the_kernels_compile_within_shared_memory(options):
     output = subprocess.check_output([sys.executable, "-m", "tests.kernels.compiling", *options], text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
-    of_experts = {"_project_int4_kernel", "_widen_kernel", "_grouped_kernel"}
+    of_experts = {"_project_kernel", "_widen_kernel", "_grouped_kernel"}
     assert ({"_step_kernel"} if "qwen3-4b" in options else of_experts) <= {k["kernel"] for k in kernels}
     assert [k for k in kernels if k["shared_bytes"] > k["shared_limit"]] == []
