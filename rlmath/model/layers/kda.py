@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlmath.kernels.forget_gate import bounded_gate, forget_gate
 from rlmath.kernels.kda_step import KDAInputs, KDAWeights, kda_step
@@ -12,7 +12,7 @@ from rlmath.kernels.short_conv import short_conv
 from rlmath.model.cache import Cache, MixerStep, Prefill, Rows
 from rlmath.model.layers.delta import DeltaLayer
 from rlmath.model.layers.norm import normalize
-from rlmath.model.layers.projection import Projection, StepWeights, project
+from rlmath.model.layers.projection import StepWeights, project, project_each
 
 
 class KDA(DeltaLayer):
@@ -30,12 +30,12 @@ class KDA(DeltaLayer):
         self.o_norm, self.o_proj = stock.o_norm, stock.o_proj
 
     def forward(self, x: Tensor, packing: Packing, prefill: Prefill | None) -> Tensor:
-        projected = [project(x, layer) for layer in (self.q_proj, self.k_proj, self.v_proj)]
+        *projected, gates = project_each(x, [self.q_proj], [self.k_proj], [self.v_proj], self._gate_layers)
         q, k, v = (
             short_conv(part, taps, packing).unflatten(1, self.head_shape)
             for part, taps in zip(projected, self.conv1d.weight[:, 0].chunk(3), strict=True)
         )
-        forget, gate, strength = Projection(x.dtype, *self._gate_layers).split(x)
+        forget, gate, strength = gates.split([len(layer.weight) for layer in self._gate_layers], dim=1)
         log_decay = self._log_decay(forget).view_as(q)
         output = self.recur([q, k, v, log_decay, strength.float().sigmoid()], packing, prefill)
         if prefill is not None:
@@ -73,7 +73,7 @@ class KDA(DeltaLayer):
         return bounded_gate(forget, bias, rate, self.least_log_decay)
 
     @property
-    def _gate_layers(self) -> tuple[nn.Module, ...]:
+    def _gate_layers(self) -> tuple[Any, ...]:
         if self.is_low_rank:
             return self.forget_gate.f_a_proj, self.g_a_proj, self.b_proj
         return self.forget_gate.f_proj, self.g_proj, self.b_proj

@@ -11,7 +11,7 @@ from rlmath.kernels.packing import Packing
 from rlmath.model.cache import Cache, Memory, MixerStep, Part, Prefill, Rows
 from rlmath.model.layers.activations import Activations
 from rlmath.model.layers.norm import normalize
-from rlmath.model.layers.projection import StepWeights, project
+from rlmath.model.layers.projection import StepWeights, project, project_each
 from rlmath.model.layers.rotary import Rotate
 
 
@@ -36,14 +36,15 @@ class MLA(nn.Module):
         return Activations(widest=queries, kept=12 * queries)
 
     def forward(self, x: Tensor, packing: Packing, prefill: Prefill | None) -> Tensor:
-        q = self._queries(project(x, self.q_proj or self.q_a_proj), packing.position)
-        compressed = self._compress(project(x, self.kv_a_proj_with_mqa), packing.position)
+        q, projected = project_each(x, [self.q_proj or self.q_a_proj], [self.kv_a_proj_with_mqa])
+        q, compressed = self._queries(q, packing.position), self._compress(projected, packing.position)
         if prefill is not None:
             prefill.cache.part("latents", self.cache_index).flatten(0, 1)[prefill.cells] = compressed
         latent, shared_key = compressed[:, : self.rank], compressed[:, None, self.rank :]
         expanded = project(latent, self.kv_b_proj).unflatten(1, (self.heads, -1))
-        k = torch.cat([expanded[..., : self.key_dim], shared_key.expand(-1, self.heads, -1)], dim=-1)
-        output = causal_attention(q, k, expanded[..., self.key_dim :], self.scale, packing)
+        own_key, v = expanded.split([self.key_dim, expanded.shape[-1] - self.key_dim], dim=-1)
+        k = torch.cat([own_key, shared_key.expand(-1, self.heads, -1)], dim=-1)
+        output = causal_attention(q, k, v, self.scale, packing)
         if self.g_proj is not None:
             output = output * project(x, self.g_proj).sigmoid()[..., None]
         return project(output.flatten(1), self.o_proj)

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from rlmath.kernels.experts import apply_experts
 from rlmath.kernels.experts_step import experts_step
+from rlmath.kernels.router_product import multiply_terms, router_logits, router_terms
 from rlmath.kernels.routing import Rule, route
 from rlmath.model.experts import matrices
 from rlmath.model.experts.format import stack_shape
 from rlmath.model.layers.activations import Activations
-from rlmath.model.layers.projection import StepWeights, project
+from rlmath.model.layers.projection import StepWeights, project, project_each
 
 FeedForwardStep = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 
@@ -29,7 +30,8 @@ class MLP(nn.Module):
         return Activations(widest=inner, kept=8 * inner)
 
     def forward(self, x: Tensor, replayed: None = None) -> tuple[Tensor, None]:
-        return project(F.silu(project(x, self.gate_proj)) * project(x, self.up_proj), self.down_proj), None
+        gate, up = project_each(x, [self.gate_proj], [self.up_proj])
+        return project(F.silu(gate) * up, self.down_proj), None
 
     def make_step(self, fused: StepWeights) -> FeedForwardStep:
         widen, narrow = fused.fuse(self.gate_proj, self.up_proj), fused.fuse(self.down_proj)
@@ -57,23 +59,20 @@ class MoE(nn.Module):
         return Activations(widest=active * hidden, kept=active * pair + shared)
 
     def forward(self, x: Tensor, replayed: Tensor | None) -> tuple[Tensor, Tensor]:
-        logits = self._logits(x)
+        logits = router_logits(x, self.gate.weight)
         chosen, weights = route(logits, self._bias(logits), self.rule, replayed)
         # The routed experts go last: recomputing the layer then stops short of their second product.
         return self._shared(x) + apply_experts(x, chosen, weights, *matrices(self.experts)), chosen
 
     def make_step(self, fused: StepWeights) -> FeedForwardStep:
         shared, (gate_up, down) = self._make_shared_step(fused), matrices(self.experts)
+        terms = fused.derive(lambda: router_terms(self.gate.weight, fused.dtype))
 
         def step(x: Tensor) -> tuple[Tensor, Tensor]:
-            logits = self._logits(x)
+            logits = multiply_terms(x, terms)
             return experts_step(x, logits, self._bias(logits), self.rule, gate_up, down, shared(x))
 
         return step
-
-    def _logits(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, enabled=False):
-            return F.linear(x.float(), self.gate.weight.float())
 
     def _bias(self, logits: Tensor) -> Tensor:
         """What is added to the scores for the choice alone."""

@@ -1,6 +1,6 @@
 """Linear layers and their adapters, as few matrix products as possible."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -91,6 +91,46 @@ class StepWeights:
 
 def project(x: Tensor, layer: Any) -> Tensor:
     return Projection(x.dtype, layer)(x)
+
+
+def project_each(x: Tensor, *groups: Sequence[Any]) -> tuple[Tensor, ...]:
+    """An output for each group of layers, which lie side by side in it."""
+    parts = [Projection(x.dtype, *layers) for layers in groups]
+    adapted = [part for part in parts if part.down is not None]
+    is_frozen = not any(t is not None and t.requires_grad for part in parts for t in (part.weight, part.bias))
+    if not (adapted and is_frozen):
+        return tuple(part(x) for part in parts)
+    downs = _join([part.down for part in adapted if part.down is not None])
+    return _FromOneInput.apply(x, downs, *(t for part in parts for t in (part.weight, part.bias, part.up)))
+
+
+class _FromOneInput(torch.autograd.Function):
+    """Frozen layers with adapters. Autograd would write each one's part of the input's gradient, and add."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, downs: Tensor, *layers: Any) -> tuple[Tensor, ...]:
+        weights, biases, ups = layers[0::3], layers[1::3], layers[2::3]
+        narrow = F.linear(x, downs)
+        ctx.save_for_backward(x, downs, narrow, *weights, *ups)
+        return tuple(
+            F.linear(x, weight, bias) if up is None else F.linear(part, up, bias).addmm_(x, weight.T)
+            for weight, bias, up, part in zip(weights, biases, ups, _by_adapter(narrow, ups), strict=True)
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, downs, narrow, *layers = ctx.saved_tensors
+        weights, ups = layers[: len(grads)], layers[len(grads) :]
+        grad_narrow = _join([grad @ up for grad, up in zip(grads, ups, strict=True) if up is not None], 1)
+        grad_x, grad_layers = grad_narrow @ downs, []
+        for grad, weight, up, part in zip(grads, weights, ups, _by_adapter(narrow, ups), strict=True):
+            grad_x.addmm_(grad, weight)
+            grad_layers += [None, None, None if up is None else grad.T @ part]
+        return grad_x, grad_narrow.T @ x, *grad_layers
+
+
+def _by_adapter(narrow: Tensor, ups: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    return narrow.split([0 if up is None else up.shape[1] for up in ups], dim=1)
 
 
 def low_rank_updates(layer: Any) -> list[tuple[Tensor, Tensor]]:
