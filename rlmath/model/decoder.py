@@ -23,10 +23,12 @@ from rlmath.model.layers.moe import MoE
 from rlmath.model.layers.norm import gain_of, normalize
 from rlmath.model.layers.projection import StepWeights
 from rlmath.model.network import Network
-from rlmath.model.recomputation import layers_that_fit
+from rlmath.model.recomputation import Kept, activations_that_fit
 
 Step = Callable[[Tensor, Cache, Rows], tuple[Tensor, Tensor]]
 """Feeds each row one token. Returns the fp32 logits of the next, and the experts used."""
+
+_recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 class DecoderLayer(nn.Module):
@@ -45,9 +47,17 @@ class DecoderLayer(nn.Module):
         return self.get_submodule(self.mixer_name)
 
     def forward(
-        self, x: Tensor, packing: Packing, replayed: Tensor | None, prefill: Prefill | None
+        self,
+        x: Tensor,
+        packing: Packing,
+        replayed: Tensor | None,
+        prefill: Prefill | None,
+        recomputes_mixer: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        x = x + self.mixer(normalize(x, self.input_layernorm, self.dtype), packing, prefill)
+        def mix(x: Tensor) -> Tensor:
+            return self.mixer(normalize(x, self.input_layernorm, self.dtype), packing, prefill)
+
+        x = x + (_recomputed(mix, x) if recomputes_mixer else mix(x))
         update, chosen = self.mlp(normalize(x, self.post_attention_layernorm, self.dtype), replayed)
         return x + update, chosen
 
@@ -128,24 +138,23 @@ class Decoder(Network):
     def _run_packed(
         self, tokens: Tensor, packing: Packing, experts: Tensor | None, prefill: Prefill | None
     ) -> tuple[Tensor, list[Tensor | None]]:
-        recomputed = self._layers_to_recompute(len(tokens))
+        kept = self._to_keep(len(tokens))
         x, routes = self.model.embed_tokens(tokens).float(), []
         to_replay = iter(() if experts is None else experts.unbind(1))
         for index, layer in enumerate(self.model.layers):
             inputs = (x, packing, next(to_replay, None) if layer.is_sparse else None, prefill)
-            if index < recomputed:
-                x, chosen = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
+            if (from_the_end := len(self.model.layers) - index) > kept.feed_forwards:
+                x, chosen = _recomputed(layer, *inputs)
             else:
-                x, chosen = layer(*inputs)
+                x, chosen = layer(*inputs, recomputes_mixer=from_the_end > kept.mixers)
             routes.append(chosen)
         return x, routes
 
-    def _layers_to_recompute(self, tokens: int) -> int:
-        """These come first, so that the backward pass has freed the others by the time it reaches them."""
+    def _to_keep(self, tokens: int) -> Kept:
+        """The last layers keep theirs, which the backward pass frees before it comes to the rest."""
         if not torch.is_grad_enabled():
-            return 0
-        kept = 0 if self.recomputes_every_layer else layers_that_fit(self, tokens)
-        return len(self.model.layers) - kept
+            return Kept(len(self.model.layers), len(self.model.layers))
+        return Kept(0, 0) if self.recomputes_every_layer else activations_that_fit(self, tokens)
 
     def _stack(self, routes: list[Tensor | None], tokens: Tensor) -> Tensor:
         sparse = [chosen for chosen in routes if chosen is not None]

@@ -1,4 +1,4 @@
-"""What an update takes of a GPU, and so how many layers can keep their activations for the backward pass."""
+"""What an update takes of a GPU, and so which activations it can keep for the backward pass."""
 
 from typing import Any, NamedTuple
 
@@ -14,6 +14,13 @@ from rlmath.model.memory import ADAM, GRADIENT
 USABLE_SHARE = 0.85
 
 
+class Kept(NamedTuple):
+    """How many of the last layers keep each block's activations, and so do not compute them again."""
+
+    feed_forwards: int
+    mixers: int
+
+
 class UpdateBytes(NamedTuple):
     """Bounds for one micro-batch, beside the weights."""
 
@@ -21,16 +28,23 @@ class UpdateBytes(NamedTuple):
     """Gradients and Adam's moments, which may not exist yet."""
     passing: int
     """With every layer recomputed."""
-    per_kept_layer: int
+    per_feed_forward: int
+    per_mixer: int
 
     @property
     def room(self) -> int:
         """The free memory in which an update is sure to fit."""
         return int((self.state + self.passing) / USABLE_SHARE)
 
-    def layers_kept(self, free: float, layers: int) -> int:
-        spare = USABLE_SHARE * free - self.state - self.passing
-        return min(layers, max(0, int(spare // self.per_kept_layer)))
+    def kept(self, free: float, layers: int) -> Kept:
+        """Feed-forward blocks go first, since a byte of theirs saves nearly twice as much time."""
+        spare = max(0, USABLE_SHARE * free - self.state - self.passing)
+        feed_forwards = min(layers, int(spare // self.per_feed_forward))
+        spare -= layers * self.per_feed_forward
+        return Kept(feed_forwards, min(layers, max(0, int(spare // self.per_mixer))))
+
+    def activations(self, kept: Kept) -> int:
+        return self.passing + kept.feed_forwards * self.per_feed_forward + kept.mixers * self.per_mixer
 
 
 def update_bytes(decoder: Any, tokens: int, shards: int | None) -> UpdateBytes:
@@ -47,22 +61,26 @@ def update_bytes(decoder: Any, tokens: int, shards: int | None) -> UpdateBytes:
     # A dense layer among sparse ones is the first, and so the last to be kept.
     feed_forward = (sparse[0] if sparse else layers[0].mlp).activations.kept
     mixer = max(layer.mixer.activations.kept for layer in layers)
-    # A layer keeps its activations, and the casts of its trained weights.
-    layer = tokens * (mixer + feed_forward + 16 * config.hidden_size) + 2 * layer_weights
-    layer *= decoder.dtype.itemsize // 2
-    # Its backward pass needs as much again.
-    passing = gathered + max(logits, widened_experts) + inputs + layer
-    return UpdateBytes((GRADIENT + ADAM) * trained // (shards or 1), passing, layer)
+
+    def block(kept: int, weights: int) -> int:
+        """Beside its own, it keeps its input before and after the norm, and casts of its trained weights."""
+        return (tokens * (kept + 8 * config.hidden_size) + 2 * weights) * (decoder.dtype.itemsize // 2)
+
+    # Nearly all of a layer's weights may be its experts'.
+    blocks = block(feed_forward, layer_weights), block(mixer, 0)
+    # A layer's backward pass needs as much as it keeps.
+    passing = gathered + max(logits, widened_experts) + inputs + sum(blocks)
+    return UpdateBytes((GRADIENT + ADAM) * trained // (shards or 1), passing, *blocks)
 
 
 def shards_of(module: nn.Module) -> int | None:
     return next((p.device_mesh.size() for p in module.parameters() if isinstance(p, DTensor)), None)
 
 
-def layers_that_fit(decoder: Any, tokens: int) -> int:
+def activations_that_fit(decoder: Any, tokens: int) -> Kept:
     device, layers = decoder.device, len(decoder.model.layers)
     if device.type != "cuda":
-        return layers
+        return Kept(layers, layers)
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     free = torch.cuda.mem_get_info(device)[0] + cached
-    return update_bytes(decoder, tokens, shards_of(decoder)).layers_kept(free, layers)
+    return update_bytes(decoder, tokens, shards_of(decoder)).kept(free, layers)

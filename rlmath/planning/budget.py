@@ -13,7 +13,7 @@ from rlmath.model.loading.source import ModelSource
 from rlmath.model.memory import GIB, GRADIENT, Footprint, frozen_bytes
 from rlmath.model.network import Network
 from rlmath.model.policy import checked_skeleton, make_network, resolve_dtype
-from rlmath.model.recomputation import UpdateBytes, update_bytes
+from rlmath.model.recomputation import Kept, UpdateBytes, update_bytes
 from rlmath.planning.cards import Card
 from rlmath.prompting.tasks import Task
 from rlmath.recipe.schema import LoraSpec, Precision, Recipe
@@ -112,9 +112,9 @@ def make_budget(shapes: Shapes, recipe: Recipe, tasks: list[Task], card: Card, g
     spare = total - sum(updating.values()) + GRADIENT * shapes.trained / (footprint.shards or 1)
     if spec.max_lag and isinstance(network, Decoder) and spare - capacity.cache_bytes >= room:
         updating["rollout cache"], spare = capacity.cache_bytes, spare - capacity.cache_bytes
-    kept = needs.layers_kept(spare, layers) if isinstance(network, Decoder) else layers
-    kept *= not recipe.learner.activation_checkpointing
-    updating["activations"] = SHARE_OF_BOUND_USED * (needs.passing + kept * needs.per_kept_layer)
+    kept = needs.kept(spare, layers) if isinstance(network, Decoder) else Kept(layers, layers)
+    kept = Kept(0, 0) if recipe.learner.activation_checkpointing else kept
+    updating["activations"] = SHARE_OF_BOUND_USED * needs.activations(kept)
 
     if weights > total:
         obstacle = f"the weights and their training state alone take {weights / GIB:.1f} GiB"
@@ -124,7 +124,7 @@ def make_budget(shapes: Shapes, recipe: Recipe, tasks: list[Task], card: Card, g
         obstacle = (
             f"sampling {capacity.running} sequences at once takes {sum(sampling.values()) / GIB:.1f} GiB"
         )
-    return Budget(sampling, updating, capacity.running, 1 - kept / layers, obstacle)
+    return Budget(sampling, updating, capacity.running, 1 - sum(kept) / (2 * layers), obstacle)
 
 
 def _key_value_bytes(config: Any) -> int:
@@ -139,4 +139,4 @@ def _padded_update(config: Any, tokens: int) -> UpdateBytes:
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     layer = tokens * (32 * config.hidden_size + 8 * inner)
     inputs = tokens * 4 * config.hidden_size * config.num_hidden_layers
-    return UpdateBytes(0, 8 * tokens * config.vocab_size + inputs + layer, layer)
+    return UpdateBytes(0, 8 * tokens * config.vocab_size + inputs + layer, layer // 2, layer // 2)

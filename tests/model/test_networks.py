@@ -8,7 +8,7 @@ from rlmath.model.cache import Cache, Prefill
 from rlmath.model.copies import CastView, snapshot
 from rlmath.model.loading.weights import skeleton
 from rlmath.model.policy import make_network
-from rlmath.model.recomputation import layers_that_fit
+from rlmath.model.recomputation import Kept, activations_that_fit
 from rlmath.recipe.schema import LoraSpec
 from tests.helpers import (
     CPU,
@@ -71,6 +71,17 @@ def test_gradients_match_the_stock_model_through_the_triton_kernels(monkeypatch)
     policy.network.checkpoint_activations()
     policy.network(Batch.pack(examples, CPU)).logprobs.sum().backward()
     stock_logprobs(stock, examples).sum().backward()
+    assert {name: e for name, e in gradient_errors(policy, stock).items() if not e < 1e-3} == {}
+
+
+@pytest.mark.parametrize("kept", [Kept(1, 0), Kept(9, 1)])
+def test_what_is_kept_for_the_backward_pass_changes_no_gradient(kept, monkeypatch):
+    policy = make_policy(lora=LoraSpec(rank=4, targets=["q_proj", "v_proj", "b_proj", "up_proj"]))
+    move_adapter(policy)
+    stock = oracle(policy)
+    monkeypatch.setattr("rlmath.model.decoder.activations_that_fit", lambda *_: kept)
+    policy.network(Batch.pack(EXAMPLES, CPU)).logprobs.sum().backward()
+    stock_logprobs(stock, EXAMPLES).sum().backward()
     assert {name: e for name, e in gradient_errors(policy, stock).items() if not e < 1e-3} == {}
 
 
@@ -168,7 +179,7 @@ def test_layers_are_recomputed_only_as_memory_demands(monkeypatch):
     for name in ("memory_reserved", "memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda device: 0)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (45 * 2**30, None))
-    few, many, too_many = (layers_that_fit(frozen, tokens) for tokens in (1000, 16_000, 200_000))
-    assert (few, too_many) == (27, 0)
-    # An H200 measured 171 KB for a token in a layer.
-    assert 20 * 2**30 < many * 16_000 * 171_000 < 45 * 2**30
+    few, many, too_many = (activations_that_fit(frozen, tokens) for tokens in (1000, 16_000, 200_000))
+    assert (few, too_many) == ((27, 27), (0, 0))
+    # An H200 measured 171 KB for a token in a layer's two blocks.
+    assert 20 * 2**30 < sum(many) / 2 * 16_000 * 171_000 < 45 * 2**30
