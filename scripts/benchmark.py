@@ -17,8 +17,11 @@ HEADLINE = "kimi-linear-48b"
 PARTS = {
     "short": "streaming:short",
     "short-sync": "streaming:short_without_lag",
+    "wide": "streaming:short_and_wide",
     "long": "streaming:long",
     "long-sync": "streaming:long_without_lag",
+    "small-card": "streaming:long_on_a_small_card",
+    "update": "learning:run",
     "kda": "kda:run",
     "decode": "decoding:against_the_floor",
     "context": "decoding:against_context",
@@ -32,21 +35,24 @@ PARTS = {
 }
 
 
-def run_part(part: str, out: Path, tiny: bool, experts: str, shape: str) -> None:
+def run_part(part: str, out: Path, tiny: bool, experts: str, shape: str, memory: float | None = None) -> None:
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
     from benchmarks.plot import plot_context
-    from benchmarks.setup import Setup
+    from benchmarks.setup import Setup, cap_memory
 
     out = out.expanduser()
     out.parent.mkdir(parents=True, exist_ok=True)
-    rows = []
+    rows, withheld = [], cap_memory(memory) if memory else torch.empty(0)
     for row in pkgutil.resolve_name(f"benchmarks.{PARTS[part]}")(Setup(tiny, experts, shape)):
+        if "peak_gib" in row:
+            row["peak_gib"] -= withheld.nbytes / 2**30
         print(part, {key: round(x, 4) if isinstance(x, float) else x for key, x in row.items()}, flush=True)
         rows.append(row)
     results = json.loads(out.read_text()) if out.exists() else {}
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     label = [part, *(x for x in (shape, experts) if x not in (HEADLINE, "bf16")), *["tiny"] * tiny]
+    label += [f"in {memory:g} GiB"] if memory else []
     versions = {name: version(name) for name in ("torch", "triton", "fla-core", "transformers", "trl")}
     results.setdefault(card, {})[" ".join(label)] = {"versions": versions, "rows": rows}
     out.write_text(json.dumps(results, indent=2) + "\n")
@@ -62,19 +68,25 @@ def main() -> None:
     formats.add_argument("--experts", choices=["bf16", "fp8", "int4"], default="bf16", help="their format")
     formats.add_argument("--fp8", action="store_const", const="fp8", dest="experts", help="--experts fp8")
     parser.add_argument("--shape", choices=SHAPES, default=HEADLINE)
+    parser.add_argument("--memory", type=float, metavar="GIB", help="use no more of the GPU than this")
     parser.add_argument("--tiny", action="store_true", help="a dry run, which also works on a CPU")
     arguments = parser.parse_args()
     if not (arguments.tiny or torch.cuda.is_available()):
         parser.error("this needs a GPU, or --tiny")
-    if arguments.experts != "bf16" and {"trl", "parity"} & set(arguments.parts):
-        parser.error("trl and parity run the stock model, which has no packed experts")
+    if arguments.memory is not None:
+        card = torch.cuda.get_device_properties().total_memory / 2**30 if torch.cuda.is_available() else 0
+        if not 1 <= arguments.memory <= card:
+            parser.error(f"--memory must be from 1 to what the GPU has, which is {card:.1f} GiB")
+    if arguments.experts != "bf16" and "trl" in arguments.parts:
+        parser.error("trl runs the stock model, which has no packed experts")
     if arguments.shape != HEADLINE and {"kda", "context"} & set(arguments.parts):
         parser.error(f"kda and context are for {HEADLINE}")
     if len(arguments.parts) == 1:
-        return run_part(arguments.parts[0], arguments.out, arguments.tiny, arguments.experts, arguments.shape)
+        settings = arguments.tiny, arguments.experts, arguments.shape, arguments.memory
+        return run_part(arguments.parts[0], arguments.out, *settings)
     # A process for each part, so that each starts with an empty GPU.
     flags = [f"--out={arguments.out}", f"--experts={arguments.experts}", f"--shape={arguments.shape}"]
-    flags += ["--tiny"] * arguments.tiny
+    flags += ["--tiny"] * arguments.tiny + [f"--memory={arguments.memory}"] * bool(arguments.memory)
     runs = [subprocess.run([sys.executable, __file__, part, *flags]) for part in arguments.parts]
     sys.exit(max(abs(run.returncode) for run in runs))
 

@@ -2,10 +2,12 @@
 
 import gc
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from benchmarks.profiles import by_kind, kernel_times
 from benchmarks.setup import Row, Setup, copy_bandwidth, stopwatch
 from rlmath.kernels.kda_recurrence import JOURNAL_LENGTH
 from rlmath.kernels.routing import route
@@ -25,7 +27,7 @@ STEPS = 2 * JOURNAL_LENGTH
 
 def against_the_floor(setup: Setup) -> Iterator[Row]:
     bandwidth, network = copy_bandwidth(setup), engine_view(setup.load())
-    large = [(256, 1024), (1024, 1024)]
+    large = [(batch, 1024) for batch in (256, 384, 512, 1024)]
     for routing, sizes in (
         ("even", [(256, 512), (128, 8192), (16, 512), (1, 512), *large]),
         ("skewed", large),
@@ -67,7 +69,7 @@ def _has_room(network: Decoder, batch: int, context: int) -> bool:
 
 def compare_with_floor(network: Decoder, batch: int, context: int, bandwidth: float) -> Row:
     """The floor reads each weight and latent that the step uses, and reads and writes each KDA state."""
-    seconds, experts_used, busiest_share = time_step(network, batch, context)
+    seconds, experts_used, busiest_share, profile = time_step(network, batch, context)
     layers = routed_experts(network).values()
     routed = sum(p.nbytes for experts in layers for p in experts.parameters())
     embeddings = network.model.embed_tokens.weight
@@ -89,7 +91,7 @@ def compare_with_floor(network: Decoder, batch: int, context: int, bandwidth: fl
         "experts_used": experts_used,
         "share_of_busiest_tenth": busiest_share,
         "copy_tb_per_s": bandwidth / 1e12,
-    }
+    } | profile
 
 
 def against_context(setup: Setup) -> Iterator[Row]:
@@ -99,7 +101,7 @@ def against_context(setup: Setup) -> Iterator[Row]:
         for batch in (1, setup.size(32)):
             for context in (64,) if setup.tiny else (2**power for power in range(10, 21, 2)):
                 if _has_room(network, batch, context):
-                    milliseconds = 1000 * time_step(network, batch, context)[0]
+                    milliseconds = 1000 * time_step(network, batch, context).seconds
                     yield {"model": name, "batch": batch, "context": context, "step_ms": milliseconds}
         del network
         gc.collect()
@@ -111,14 +113,21 @@ def engine_view(policy: Policy) -> Decoder:
     return CastView(policy.network).network
 
 
+class Timing(NamedTuple):
+    seconds: float
+    experts_used: float
+    share_of_busiest_tenth: float
+    profile: Row
+
+
 @torch.no_grad()
-def time_step(network: Decoder, batch: int, context: int) -> tuple[float, float, float]:
-    """Seconds a step, the share of experts used, and the busiest tenth's of the work. No page is shared."""
-    pages = (context + 2 * STEPS) // PAGE_SIZE + 1
+def time_step(network: Decoder, batch: int, context: int) -> Timing:
+    """No page is shared."""
+    pages = (context + 3 * STEPS) // PAGE_SIZE + 1
     table = np.zeros((1 + batch, pages), np.int32)
     table[1:] = 1 + np.arange(batch * pages).reshape(batch, pages)
     capacity = Capacity(running=batch, waiting=0, pages=batch * pages)
-    runner = Runner(Decoding(network), capacity, table, SamplingParams(2 * STEPS))
+    runner = Runner(Decoding(network), capacity, table, SamplingParams(3 * STEPS))
     for part in runner.cache.tensors:
         part.normal_(std=0.1) if part.is_floating_point() else part.zero_()
     runner.next_tokens.random_(network.config.vocab_size)
@@ -135,9 +144,11 @@ def time_step(network: Decoder, batch: int, context: int) -> tuple[float, float,
     with stopwatch() as elapsed:
         routes = decode(range(STEPS, 2 * STEPS))
         seconds = elapsed() / STEPS
+    profile = by_kind(kernel_times(lambda: decode(range(2 * STEPS, 3 * STEPS))), STEPS)
     if not routed_experts(network):
-        return seconds, 0.0, 0.0
+        return Timing(seconds, 0.0, 0.0, profile)
     count = network.config.num_experts
     layers = (layer.ravel() for experts in routes for layer in experts.swapaxes(0, 1))
     loads = np.sort([np.bincount(layer, minlength=count) for layer in layers])
-    return seconds, float((loads > 0).mean()), float(loads[:, -_a_tenth(count) :].sum() / loads.sum())
+    busiest = loads[:, -_a_tenth(count) :].sum() / loads.sum()
+    return Timing(seconds, float((loads > 0).mean()), float(busiest), profile)

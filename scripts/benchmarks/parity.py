@@ -2,12 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 
 from benchmarks.setup import Row, Setup
 from rlmath.model.batch import Batch
+from rlmath.model.experts import matrices, routed_experts
+from rlmath.model.experts.format import STACKS
 from rlmath.model.policy import Policy, make_network
 from rlmath.rollout.interface import Rollout, SamplingParams
 from rlmath.rollout.sampler import Sampler
@@ -50,10 +53,31 @@ def _through_stock(policy: Policy, rollout: Rollout) -> Rollout:
     routers = [layer.mlp.gate for layer in policy.stock.model.layers if hasattr(layer.mlp, "experts")]
     hooks = [router.register_forward_hook(lambda _, __, out: chosen.append(out[2])) for router in routers]
     tokens = torch.tensor(rollout.prompt + rollout.tokens, device=policy.network.device)
-    with policy.network.autocast():
+    with policy.network.autocast(), _widening_experts(policy):
         logits = policy.stock(tokens[None, :-1], use_cache=False).logits[0, len(rollout.prompt) - 1 :]
     for hook in hooks:
         hook.remove()
     logprobs = logits.float().log_softmax(-1).gather(1, tokens[len(rollout.prompt) :, None])[:, 0]
     experts = torch.stack(chosen, dim=1).cpu().numpy() if chosen else None
     return dataclasses.replace(rollout, logprobs=logprobs.cpu().numpy(), experts=experts)
+
+
+@contextmanager
+def _widening_experts(policy: Policy) -> Iterator[None]:
+    """The stock model knows no packed format, so each layer gets its rounded weights in bf16 as it runs."""
+    stored: dict[str, torch.Tensor] = {}
+
+    def widen(experts: torch.nn.Module, _: object) -> None:
+        for stack, packed in zip(STACKS, matrices(experts), strict=True):
+            stored[stack] = getattr(experts, stack)
+            setattr(experts, stack, torch.nn.Parameter(packed.widened(torch.bfloat16)))
+
+    def put_back(experts: torch.nn.Module, *_: object) -> None:
+        for stack, weight in stored.items():
+            setattr(experts, stack, weight)
+
+    with ExitStack() as hooks:
+        for experts in routed_experts(policy.stock).values():
+            hooks.enter_context(experts.register_forward_pre_hook(widen))
+            hooks.enter_context(experts.register_forward_hook(put_back))
+        yield

@@ -12,12 +12,15 @@ import torch
 
 from benchmarks.shapes import SHAPES, TINY
 from rlmath.model.loading.source import resolve_model
+from rlmath.model.memory import GIB
 from rlmath.model.policy import Policy, load_policy
+from rlmath.recipe.reading import load_recipe
 from rlmath.recipe.schema import LoraSpec, ModelSpec
 from rlmath.rollout.interface import Request
 
 Row = dict[str, Any]
 LORA = LoraSpec(rank=16)
+SHIPPED = load_recipe("kimi-linear-48b-lora")
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,11 @@ class Setup:
             Request(random.integers(self.config["vocab_size"], size=length).tolist(), samples, (index,))
             for index, length in enumerate(self.prompt_lengths(prompts))
         ]
+
+
+def cap_memory(gib: float) -> torch.Tensor:
+    """While the result lives, the GPU is as a card of `gib`, out of which CUDA's own memory comes too."""
+    return torch.empty(torch.cuda.mem_get_info()[1] - int(gib * GIB), dtype=torch.uint8, device="cuda")
 
 
 @contextmanager

@@ -15,7 +15,7 @@ import torch
 from benchmarks.setup import LORA, Row, Setup, stopwatch
 from rlmath.model.loading.adapters import default_targets
 from rlmath.model.memory import GIB
-from rlmath.recipe.schema import Recipe
+from rlmath.recipe.schema import LoraSpec, Recipe
 from rlmath.rollout.interface import Group
 from rlmath.run.folder import Metrics, RunFolder
 from rlmath.train.collecting.draws import GroupMaker
@@ -87,6 +87,8 @@ def run_loop(
     steps: int,
     make_group: GroupMaker = Group,
     prompt_tokens: int = 100,
+    lora: LoraSpec | None = LORA,
+    micro_batch_tokens: int = 32768,
 ) -> list[Metrics]:
     """What `rlmath train` runs. Returns the metrics from step 1 on."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -95,10 +97,10 @@ def run_loop(
         settings = {
             "out": out,
             "steps": steps,
-            "model": {"config": setup.config, "lora": LORA.model_dump(), "experts": setup.experts},
+            "model": {"config": setup.config, "lora": lora, "experts": setup.experts},
             "data": {"train": str(data), "instruction": ""},
             "rollout": {"samples": SAMPLES} | rollout,
-            "learner": {"micro_batch_tokens": 32768},
+            "learner": {"micro_batch_tokens": micro_batch_tokens},
             "rewards": f"{__name__}:even_tokens",
         }
         with suppress(Enough):

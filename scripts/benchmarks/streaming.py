@@ -1,6 +1,7 @@
 """The real loop on rollouts as long and uneven as real reasoning, with and without lag."""
 
 import math
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -8,15 +9,15 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from benchmarks.setup import Row, Setup
-from benchmarks.steps import PROMPTS, SAMPLES, Enough, run_loop
+from benchmarks.setup import SHIPPED, Row, Setup
+from benchmarks.steps import SAMPLES, Enough, run_loop
 from rlmath.model.memory import GIB
 from rlmath.planning.timing import uneven_lengths
+from rlmath.recipe.reading import load_recipe
+from rlmath.recipe.schema import Recipe
 from rlmath.rollout.interface import Group, Request, Rollout
 
-MAX_LAG, PROMPT_TOKENS = 4, 130
-# These start as if they had been in flight for a while, which about fills the engine.
-SEEDED_STEPS = 3
+PROMPT_TOKENS = 130
 
 
 @dataclass(frozen=True)
@@ -32,51 +33,71 @@ SHORT, LONG = Lengths(920, 2048), Lengths(3700, 8192)
 
 
 def short(setup: Setup) -> Iterator[Row]:
-    yield _measure(setup, SHORT, MAX_LAG, skipped=3, measured=4)
+    yield measure(setup, SHORT, SHIPPED, skipped=2, measured=3)
 
 
 def short_without_lag(setup: Setup) -> Iterator[Row]:
-    yield _measure(setup, SHORT, 0, skipped=1, measured=2)
+    """Run it after `short`, whose kernels it finds compiled."""
+    yield measure(setup, SHORT, _shipped("rollout.max_lag=0"), skipped=0, measured=1)
+
+
+def short_and_wide(setup: Setup) -> Iterator[Row]:
+    """Packed experts leave room for a larger batch, which takes more lag to fill."""
+    yield measure(setup, SHORT, _shipped("rollout.max_lag=8", "rollout.max_batch=1024"), 1, measured=3)
 
 
 def long(setup: Setup) -> Iterator[Row]:
-    yield _measure(setup, LONG, MAX_LAG, skipped=1, measured=2, seeds_the_past=True)
+    yield measure(setup, LONG, SHIPPED, skipped=1, measured=1, seeded_steps=3)
 
 
 def long_without_lag(setup: Setup) -> Iterator[Row]:
-    """Its one step includes compiling, which `short_without_lag` leaves in Triton's cache."""
-    yield _measure(setup, LONG, 0, skipped=0, measured=1)
+    yield measure(setup, LONG, _shipped("rollout.max_lag=0"), skipped=0, measured=1)
 
 
-def _measure(
-    setup: Setup, lengths: Lengths, max_lag: int, skipped: int, measured: int, seeds_the_past: bool = False
+def long_on_a_small_card(setup: Setup) -> Iterator[Row]:
+    yield measure(setup, LONG, load_recipe("kimi-linear-48b-int4"), skipped=1, measured=1, seeded_steps=2)
+
+
+def _shipped(*overrides: str) -> Recipe:
+    return load_recipe("kimi-linear-48b-lora", overrides)
+
+
+def measure(
+    setup: Setup, lengths: Lengths, recipe: Recipe, skipped: int, measured: int, seeded_steps: int = 0
 ) -> Row:
+    """The first `seeded_steps` steps' problems start as if they had been in flight for a while."""
     if setup.tiny:
         lengths = Lengths(setup.size(lengths.median), 2 * setup.size(lengths.cap))
+    max_lag, step_began = recipe.rollout.max_lag, dict[int, float]()
 
     def make_group(request: Request) -> Group:
+        dealt_for = request.seed[2]
+        step_began.setdefault(dealt_for - max_lag, time.perf_counter())
         # The run is cut off, since its last steps would drain the engine.
-        if (dealt_for := request.seed[2]) > skipped + measured + max_lag:
+        if dealt_for > skipped + measured + max_lag:
             raise Enough
         group = Group(replace(request, limits=lengths.draw(request)))
-        if seeds_the_past and dealt_for <= SEEDED_STEPS:
+        if dealt_for <= seeded_steps:
             _give_a_past(group, lengths.cap, setup.config["vocab_size"])
         return group
 
-    rollout = {"prompts": setup.size(PROMPTS), "max_new_tokens": lengths.cap, "max_lag": max_lag}
-    rows = run_loop(setup, rollout, 1000, make_group, PROMPT_TOKENS)[skipped:]
-    sampling, scoring, updating = (
-        sum(row[f"time/{t}"] for row in rows) for t in ("sample", "score", "update")
-    )
+    rollout = recipe.rollout.model_dump(include={"max_lag", "max_batch"})
+    rollout |= {"prompts": setup.size(recipe.rollout.prompts), "max_new_tokens": lengths.cap}
+    learner = recipe.model.lora, recipe.learner.micro_batch_tokens
+    rows = run_loop(setup, rollout, 1000, make_group, PROMPT_TOKENS, *learner)[skipped:]
+    seconds = step_began[skipped + measured + 1] - step_began[skipped + 1]
+    sampling, updating = (sum(row[f"time/{phase}"] for row in rows) for phase in ("sample", "update"))
     sampled = sum(row["tokens_per_second"] * row["time/sample"] for row in rows)
     learned = sum(row["length/mean"] for row in rows) * rollout["prompts"] * SAMPLES
     return {
         "max_lag": max_lag,
         "sampled_tokens_per_s": sampled / sampling,
         "update_tokens_per_s": learned / updating,
-        "loop_tokens_per_s": learned / (sampling + scoring + updating),
-        "step_s": (sampling + scoring + updating) / len(rows),
-        "mean_tokens": fmean(row["length/mean"] for row in rows),
+        # A run samples each token once and learns from it once, although a few steps need not do as many.
+        "loop_tokens_per_s": 1 / ((seconds - updating) / sampled + updating / learned),
+        "step_s": seconds / measured,
+        "sampled_tokens": sampled,
+        "learned_tokens": learned,
         "decode_batch": fmean(row["decode_batch"] for row in rows if "decode_batch" in row),
         "lag_mean": fmean(row["lag/mean"] for row in rows),
         "lag_max": max(row["lag/max"] for row in rows),

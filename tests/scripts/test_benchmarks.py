@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import decoding, long_tail, parity, steps, streaming
+from benchmarks import decoding, learning, long_tail, parity, profiles, steps, streaming
 from benchmarks.setup import Setup
 from rlmath.rollout.interface import Request
 from rlmath.rollout.sampler import Sampler
@@ -13,7 +13,7 @@ TINY = Setup(tiny=True)
 
 def test_the_floor_grows_by_the_latents_that_a_longer_context_adds(monkeypatch):
     network, time_step = decoding.engine_view(TINY.load()), decoding.time_step
-    monkeypatch.setattr(decoding, "time_step", lambda *args: (time_step(*args)[0], 0.5, 0.5))
+    monkeypatch.setattr(decoding, "time_step", lambda *args: time_step(*args)._replace(experts_used=0.5))
     short, long = (
         decoding.compare_with_floor(network, 3, context, 1000)["floor_ms"] for context in (10, 110)
     )
@@ -23,13 +23,13 @@ def test_the_floor_grows_by_the_latents_that_a_longer_context_adds(monkeypatch):
 
 def test_the_decode_part_reaches_its_largest_batch_with_even_and_skewed_routing():
     rows = list(decoding.against_the_floor(Setup(tiny=True, experts="int4")))
-    assert [row["routing"] for row in rows if row["batch"] == TINY.size(1024)] == ["even", "skewed"]
+    assert {row["routing"] for row in rows if row["batch"] == TINY.size(1024)} == {"even", "skewed"}
 
 
 def test_skewed_routers_give_half_of_the_work_to_a_tenth_of_the_experts():
     network = decoding.engine_view(TINY.load(num_experts=60, num_experts_per_token=4))
     decoding.skew_routers(network)
-    assert decoding.time_step(network, 64, 4)[2] == pytest.approx(0.5, abs=0.06)
+    assert decoding.time_step(network, 64, 4).share_of_busiest_tenth == pytest.approx(0.5, abs=0.06)
 
 
 def test_the_long_tail_s_rollouts_have_their_scripted_lengths(monkeypatch):
@@ -40,9 +40,24 @@ def test_the_long_tail_s_rollouts_have_their_scripted_lengths(monkeypatch):
     assert [[len(rollout.tokens) for rollout in group] for group in results[0]] == lengths.tolist()
 
 
-def test_parity_measures_an_update_that_is_larger_than_rounding():
-    (row,) = parity.run(TINY)
+@pytest.mark.parametrize("experts", ["bf16", "int4"])
+def test_parity_measures_an_update_that_is_larger_than_rounding(experts):
+    (row,) = parity.run(Setup(tiny=True, experts=experts))
     assert 0 < 10 * row["engine_error"] < row["moved_by_update"]
+    assert 0 < 10 * row["stock_error"] < row["moved_by_update"]
+
+
+def test_a_timed_update_learns_from_every_token_that_it_counts():
+    network, scored = TINY.load().network, []
+    network.register_forward_hook(lambda _, inputs, scores: scored.append(len(scores.logprobs)))
+    assert learning.make_update(network, [6] * 4, 12)()["grad_norm"] > 0
+    assert scored == [12, 12]
+
+
+def test_a_profile_counts_each_launch_once():
+    launches = [("_project_kernel", 3.0), ("cutlass_grouped_gemm", 1.0), ("nvjet_tst", 2.0), ("_kernel", 6.0)]
+    expected = {"launches": 2, "our_elementwise_ms": 3, "experts_ms": 2, "dense_products_ms": 1}
+    assert profiles.by_kind(launches, repeats=2) == expected
 
 
 def test_a_timed_step_samples_to_the_limit_and_includes_its_update():
@@ -61,4 +76,4 @@ def test_the_drawn_lengths_have_the_documented_mean_and_share_at_the_cap(lengths
 def test_the_streaming_benchmark_keeps_more_in_flight_than_one_step_has():
     (streamed,), (waiting,) = streaming.long(TINY), streaming.long_without_lag(TINY)
     assert waiting["decode_batch"] < TINY.size(steps.PROMPTS) * steps.SAMPLES < streamed["decode_batch"]
-    assert waiting["lag_max"] == 0 < streamed["lag_max"] <= streaming.MAX_LAG
+    assert waiting["lag_max"] == 0 < streamed["lag_max"] <= streamed["max_lag"]
