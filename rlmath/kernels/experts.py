@@ -17,10 +17,19 @@ Stored = Matrices | Int4Matrices
 def apply_experts(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Stored, down: Stored) -> Tensor:
     """x: [tokens, hidden]; chosen experts and their weights: [tokens, active]."""
     ids, order = chosen.flatten().int().sort(stable=True)
+    return apply_to_pairs(x, ids, order, weights, gate_up, down)
+
+
+def apply_to_pairs(
+    x: Tensor, ids: Tensor, order: Tensor, weights: Tensor, gate_up: Stored, down: Stored
+) -> Tensor:
+    """`order` lists the (token, choice) pairs to compute, sorted by their experts, which are `ids`."""
     every_id = torch.arange(len(down.weight) + 1, device=ids.device, dtype=ids.dtype)
     bounds = torch.searchsorted(ids, every_id, out_int32=True)
-    inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=ids.device))
-    owners, places = order // chosen.shape[1], inverse.view_as(chosen)
+    inverse = order.new_full([weights.numel()], -1).scatter_(
+        0, order, torch.arange(len(order), device=ids.device)
+    )
+    owners, places = order // weights.shape[1], inverse.view_as(weights)
 
     projected = _linear(dispatch(x, owners, places), gate_up, bounds)
     return combine(

@@ -55,10 +55,16 @@ def experts_step_triton(x: Tensor, routes: Routes, gate_up: Stored, down: Stored
     return sum_pairs_triton(pairs, None, routes.chosen.shape[1], shared)
 
 
-def project_pairs(inputs: Tensor, routes: Routes, matrices: Stored, gated: bool) -> Tensor:
-    """`gated` reads a token's input and gives the pair's weighted SwiGLU; else both sides are the pair's."""
+def project_pairs(inputs: Tensor, routes: Routes, matrices: Stored, gated: bool, among: int = 0) -> Tensor:
+    """`gated` reads a token's input and gives the pair's weighted SwiGLU; else both sides are the pair's.
+
+    `among` is the number of experts that the tokens chose from, if `matrices` holds only some.
+    """
     (experts, rows, _), (tokens, active), width = matrices.weight.shape, routes.chosen.shape, inputs.shape[1]
-    outputs, tiling = rows // (1 + gated), choose_tiling(tokens * active / experts, gated, matrices)
+    outputs, tiling = (
+        rows // (1 + gated),
+        choose_tiling(tokens * active / (among or experts), gated, matrices),
+    )
     result, block_out = inputs.new_empty(tokens * active, outputs), min(tiling.outputs, tile(outputs))
     element_bytes = max(matrices.weight.element_size(), inputs.element_size() // 2)
     _project_kernel[(triton.cdiv(outputs, block_out), len(routes.used))](

@@ -1,6 +1,7 @@
 """Between tokens and (token, choice) pairs. A program serves one token, so no additions collide.
 
-`owners` is each pair's token, and `places` is [tokens, active]: each token's pairs.
+`owners` is each pair's token, and `places` is [tokens, active]: each token's pairs, with -1 for one that
+another process computes.
 """
 
 from __future__ import annotations
@@ -31,20 +32,25 @@ class _Transfer(torch.autograd.Function):
         # Not as saved tensors, which activation checkpointing would run the whole layer again to get.
         ctx.reverse = owners, places, not to_pairs
         if use_triton(x.device):
-            return _spread_triton(x, places) if to_pairs else sum_pairs_triton(x, places, places.shape[1])
+            return (
+                _spread_triton(x, places, len(owners))
+                if to_pairs
+                else sum_pairs_triton(x, places, places.shape[1])
+            )
         if to_pairs:
             return x.index_select(0, owners)
-        return x.index_select(0, places.flatten()).unflatten(0, places.shape).sum(1)
+        pairs = x.index_select(0, places.flatten().clamp(min=0)).unflatten(0, places.shape)
+        return pairs.masked_fill_(places[..., None] < 0, 0).sum(1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         return _Transfer.apply(grad, *ctx.reverse), None, None, None
 
 
-def _spread_triton(tokens: Tensor, places: Tensor) -> Tensor:
+def _spread_triton(tokens: Tensor, places: Tensor, count: int) -> Tensor:
     """Reads each token once, where a gather would read it for each of its pairs."""
     width = tokens.shape[1]
-    pairs = tokens.new_empty(places.numel(), width)
+    pairs = tokens.new_empty(count, width)
     _spread_kernel[(len(tokens), triton.cdiv(width, BLOCK))](
         tokens.contiguous(), places, pairs, WIDTH=width, ACTIVE=places.shape[1], BLOCK=BLOCK
     )
@@ -63,14 +69,15 @@ def _spread_kernel(
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(tokens + token * WIDTH + column, column < WIDTH)
     for choice in tl.static_range(ACTIVE):
-        tl.store(pairs + tl.load(places + token * ACTIVE + choice) * WIDTH + column, x, column < WIDTH)
+        pair = tl.load(places + token * ACTIVE + choice)
+        tl.store(pairs + pair * WIDTH + column, x, (column < WIDTH) & (pair >= 0))
 
 
 def sum_pairs_triton(
     pairs: Tensor, places: Tensor | None, active: int, extra: Tensor | None = None
 ) -> Tensor:
     """Without `places`, a token's pairs are adjacent. `extra` is one more term for each token."""
-    tokens, width = len(pairs) // active, pairs.shape[1]
+    tokens, width = len(pairs) // active if places is None else len(places), pairs.shape[1]
     total = pairs.new_empty(tokens, width)
     _sum_kernel[(tokens, triton.cdiv(width, BLOCK))](
         pairs.contiguous(), places, extra, total, WIDTH=width, ACTIVE=active, BLOCK=BLOCK
@@ -96,5 +103,5 @@ def _sum_kernel(
         pair = token * ACTIVE + choice
         if places is not None:
             pair = tl.load(places + pair)
-        x += tl.load(pairs + pair * WIDTH + column, inside).to(tl.float32)
+        x += tl.load(pairs + pair * WIDTH + column, inside & (pair >= 0), other=0.0).to(tl.float32)
     tl.store(total + token * WIDTH + column, x, inside)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from rlmath.kernels.experts import apply_experts
 from rlmath.kernels.experts_step import experts_step_triton
 from rlmath.kernels.fp8 import Matrices, dequantize, dequantize_triton, quantize
+from rlmath.kernels.held_experts import apply_held, held_step_triton
 from rlmath.kernels.routing import Rule, route_triton
 from tests.helpers import KERNEL_DEVICE, KERNEL_DTYPES, kernel_tolerance, needs_triton, relative_error
 
@@ -123,3 +124,38 @@ def test_training_values_and_gradients_match_float64(fused, dtype, fp8, monkeypa
         if mine.requires_grad:
             assert relative_error(mine.grad, theirs.grad) < tolerance
     assert fp8 or not ours[3].grad[[2, 4]].any()
+
+
+# No token chooses the expert in the middle part.
+PARTS = [range(2), range(2, 3), range(3, 5)]
+
+
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=needs_triton)])
+def test_the_parts_of_held_experts_add_up_to_the_whole_in_training(fused, dtype, monkeypatch):
+    monkeypatch.setattr("rlmath.kernels.pairs.use_triton", lambda device: fused)
+    ours = [x.requires_grad_(x.is_floating_point()) for x in draw(7, 128, 72, dtype)]
+    exact = in_float64(ours)
+    output = sum(
+        apply_held(*ours[:3], held, *(Matrices(w[held]) for w in ours[3:])).float() for held in PARTS
+    )
+    expected, upstream = token_by_token(*exact), torch.randn_like(output)
+    output.backward(upstream)
+    expected.backward(upstream.double())
+    assert relative_error(output, expected) < 2 * kernel_tolerance(dtype)
+    for mine, theirs in zip(ours, exact, strict=True):
+        if mine.requires_grad:
+            assert relative_error(mine.grad, theirs.grad) < 2 * kernel_tolerance(dtype)
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+def test_the_parts_of_held_experts_add_up_to_the_whole_in_decoding(dtype):
+    x, _, _, *stacks = draw(5, 40, 24, dtype)
+    bias, shared = torch.tensor([0.0, 0, -9, 0, 0], device=KERNEL_DEVICE), 0.1 * torch.randn_like(x)
+    routes = route_triton(torch.randn(5, 5, device=KERNEL_DEVICE), bias, Rule(2, True, 2.0))
+    expected = token_by_token(*in_float64([x, routes.chosen.long(), routes.weights, *stacks]))
+    parts = [
+        held_step_triton(x, routes, held, *(Matrices(w[held]) for w in stacks), shared) for held in PARTS
+    ]
+    assert relative_error(sum(p.double() for p in parts), expected + 3 * shared) < kernel_tolerance(dtype)
