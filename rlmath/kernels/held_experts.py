@@ -18,7 +18,7 @@ def apply_held(
 ) -> Tensor:
     """As `apply_experts`. It waits for the GPU, to learn how many pairs are its own."""
     is_held = (chosen >= held.start) & (chosen < held.stop)
-    weights = weights * is_held
+    weights = weights.masked_fill(~is_held, 0)
     # The first pair is always computed, if need be with no weight, so that no product is empty.
     is_held[0, 0].fill_(True)
     pairs = is_held.flatten().nonzero()[:, 0]

@@ -70,7 +70,7 @@ def _spread_kernel(
     x = tl.load(tokens + token * WIDTH + column, column < WIDTH)
     for choice in tl.static_range(ACTIVE):
         pair = tl.load(places + token * ACTIVE + choice)
-        tl.store(pairs + pair * WIDTH + column, x, (column < WIDTH) & (pair >= 0))
+        tl.store(pairs + pair * WIDTH + column, x, column < tl.where(pair < 0, 0, WIDTH))
 
 
 def sum_pairs_triton(
@@ -103,5 +103,6 @@ def _sum_kernel(
         pair = token * ACTIVE + choice
         if places is not None:
             pair = tl.load(places + pair)
-        x += tl.load(pairs + pair * WIDTH + column, inside & (pair >= 0), other=0.0).to(tl.float32)
+        is_there = column < tl.where(pair < 0, 0, WIDTH)
+        x += tl.load(pairs + pair * WIDTH + column, is_there, other=0.0).to(tl.float32)
     tl.store(total + token * WIDTH + column, x, inside)
