@@ -156,5 +156,6 @@ def test_the_kernels_compile_within_shared_memory(options):
     output = subprocess.check_output([sys.executable, "-m", "tests.kernels.compiling", *options], text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
     of_experts = {"_project_kernel", "_widen_kernel", "_grouped_kernel"}
-    assert ({"_step_kernel"} if "qwen3-4b" in options else of_experts) <= {k["kernel"] for k in kernels}
+    of_attention = {"_heads_kernel", "_step_kernel"}
+    assert (of_attention if "qwen3-4b" in options else of_experts) <= {k["kernel"] for k in kernels}
     assert [k for k in kernels if k["shared_bytes"] > k["shared_limit"]] == []
