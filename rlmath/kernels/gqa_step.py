@@ -9,7 +9,7 @@ from torch import Tensor
 from rlmath.kernels.backend import tile, tl, triton, use_triton
 from rlmath.kernels.splits import count_splits, merge_splits
 
-# Of the keys that a program reads at once. With their values, and two stages, that fits any card.
+# Of the keys that a program reads at once. With their values, four or five programs fit a Hopper SM.
 TILE_BYTES = 2**14
 
 
@@ -34,7 +34,7 @@ def gqa_step_torch(q: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, sca
 def gqa_step_triton(q: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, scale: float) -> Tensor:
     (rows, heads, dim), page_size, key_heads = q.shape, pages.shape[1], pages.shape[3]
     splits = count_splits(rows * key_heads, table.shape[1])
-    partial = q.new_empty(rows, splits, heads, dim, dtype=torch.float32)
+    partial = q.new_empty(rows, splits, heads, dim, dtype=q.dtype if splits == 1 else torch.float32)
     log_mass = q.new_empty(rows, splits, heads, dtype=torch.float32)
     _step_kernel[(rows * key_heads, splits)](
         q.contiguous(),
@@ -53,7 +53,8 @@ def gqa_step_triton(q: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, sc
         BLOCK_DIM=tile(dim),
         BLOCK_T=min(page_size, TILE_BYTES // q.element_size() // tile(dim)),
         num_warps=4,
-        num_stages=2,
+        # The third fetches the next page's number early. Keys and values still get one buffer.
+        num_stages=3,
     )
     return merge_splits(partial, log_mass, q.dtype)
 
