@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rlmath.kernels.experts import apply_experts
 from rlmath.kernels.experts_step import experts_step
+from rlmath.kernels.group_bias import group_bias
 from rlmath.kernels.router_product import multiply_terms, router_logits, router_terms
 from rlmath.kernels.routing import Rule, route
+from rlmath.kernels.swiglu_step import swiglu_step
 from rlmath.model.experts import matrices
 from rlmath.model.experts.format import stack_shape
 from rlmath.model.layers.activations import Activations
@@ -37,8 +38,7 @@ class MLP(nn.Module):
         widen, narrow = fused.fuse(self.gate_proj, self.up_proj), fused.fuse(self.down_proj)
 
         def step(x: Tensor) -> tuple[Tensor, None]:
-            gate, up = widen.split(x)
-            return narrow(F.silu(gate) * up), None
+            return narrow(swiglu_step(*widen.split(x))), None
 
         return step
 
@@ -122,7 +122,4 @@ class SigmoidMoE(MoE):
         gate, bias = self.gate, self.gate.e_score_correction_bias
         if gate.topk_group == gate.num_group:
             return bias
-        # Only the groups whose two best experts score highest stay in the running.
-        groups = (logits.detach().sigmoid() + bias).unflatten(1, (gate.num_group, -1)).topk(2).values.sum(-1)
-        barred = torch.full_like(groups, -torch.inf).scatter(1, groups.topk(gate.topk_group).indices, 0)
-        return (barred[..., None] + bias.view(gate.num_group, -1)).flatten(1)
+        return group_bias(logits, bias, gate.num_group, gate.topk_group)
