@@ -64,7 +64,9 @@ def whole_model(shape):
     from rlmath.model.loading.source import resolve_model
     from rlmath.model.policy import checked_skeleton, make_network
     from rlmath.recipe.schema import LoraSpec, ModelSpec
+    from rlmath.rollout.interface import SamplingParams
     from rlmath.rollout.runner import Decoding
+    from rlmath.rollout.sampling import sample_tokens
 
     experts.prefers_triton = lambda x: True
     kinds = ["full_attention" if shape == "qwen3-4b" else "linear_attention", "full_attention"]
@@ -87,6 +89,7 @@ def whole_model(shape):
         for batch in BATCHES:
             ones, table = torch.ones(batch, dtype=torch.long), torch.ones(batch, 128, dtype=torch.int32)
             step(ones, Cache(network.memories, 2, 2, network.device), Rows(*[ones] * 5, table))
+    sample_tokens(torch.empty(1, SHAPES[shape]["vocab_size"]), torch.empty(1, 2).double(), SamplingParams(1))
 
 
 def compile_for(card, work):
