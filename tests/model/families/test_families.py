@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from rlmath.model.batch import Batch
+from rlmath.model.cache import Cache, Rows
 from rlmath.model.decoder import Decoder
 from rlmath.model.families import FAMILIES as REGISTERED
 from rlmath.model.families import family_of
@@ -127,11 +128,31 @@ def test_decoding_makes_no_copy_of_large_matrices(config, monkeypatch):
     assert sampling_errors(sample(policy, REQUESTS[2:], 3), policy.stock).max() < 1e-4
 
 
+@every_family
+@torch.no_grad()
+def test_a_refreshed_step_follows_every_weight(config):
+    network = policy_of(config).network
+    zero, decoding = torch.zeros(1, dtype=torch.long), Decoding(network)
+
+    def second_logits(step):
+        cache = Cache(network.memories, 1, 1, network.device)
+        cache.clear_slot(0)
+        for at in (zero, zero + 1):
+            logits, _ = step(at + 5, cache, Rows(zero, at, at, at + 1, at, zero[None].int()))
+        return logits
+
+    for parameter in network.parameters():
+        parameter += torch.linspace(-0.1, 0.1, parameter.numel()).view_as(parameter)
+    decoding.fused.refresh()
+    assert torch.equal(second_logits(decoding.step), second_logits(Decoding(network).step))
+
+
 @needs_triton
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run the kernels for real")
 @pytest.mark.parametrize("config", [QWEN35_MOE, LING], ids=["qwen3_5_moe", "ling"])
 def test_decoding_matches_the_stock_model_through_the_triton_kernels(config, monkeypatch):
-    for kernel in ("kda_step", "gqa_step", "mla_step", "experts_step", "add_norm"):
+    kernels = "kda_step gqa_heads gqa_step mla_step rotation group_bias experts_step swiglu_step add_norm"
+    for kernel in [*kernels.split(), "drawing"]:
         monkeypatch.setattr(f"rlmath.kernels.{kernel}.use_triton", lambda device: True)
     policy = policy_of(config | {"num_hidden_layers": 2, "layer_types": config["layer_types"][:2]})
     assert (
