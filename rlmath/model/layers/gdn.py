@@ -18,7 +18,7 @@ from rlmath.model.cache import Cache, MixerStep, Prefill, Rows
 from rlmath.model.layers.borrowing import borrow_parameters
 from rlmath.model.layers.delta import DeltaLayer
 from rlmath.model.layers.norm import normalize
-from rlmath.model.layers.projection import Projection, StepWeights, project
+from rlmath.model.layers.projection import StepWeights, project, project_each
 
 
 class GDN(DeltaLayer):
@@ -34,15 +34,17 @@ class GDN(DeltaLayer):
         self.in_proj_b, self.in_proj_a = stock.in_proj_b, stock.in_proj_a
 
     def forward(self, x: Tensor, packing: Packing, prefill: Prefill | None) -> Tensor:
-        projected = project(x, self.in_proj_qkv)
+        projected, rates, gate = project_each(
+            x, [self.in_proj_qkv], [self.in_proj_a, self.in_proj_b], [self.in_proj_z]
+        )
         q, k, v = self._by_value_head(short_conv(projected, self.conv1d.weight[:, 0], packing))
-        forget, strength = Projection(x.dtype, self.in_proj_a, self.in_proj_b).split(x)
+        forget, strength = rates.chunk(2, dim=1)
         log_decay = forget_gate(forget, self.dt_bias, self.A_log.float().exp())[..., None].expand_as(v)
         output = self.recur([q, k, v, log_decay, strength.float().sigmoid()], packing, prefill)
         if prefill is not None:
             tails = self.memory_in(prefill.cache).tails
             tails[prefill.slots] = packing.tails(projected, tails.shape[1])[..., self._qkv_columns()]
-        gate = project(x, self.in_proj_z).view_as(output)
+        gate = gate.view_as(output)
         return project((normalize(output, self.norm, x.dtype, gate) * gate).flatten(1), self.out_proj)
 
     def make_step(self, fused: StepWeights) -> MixerStep:

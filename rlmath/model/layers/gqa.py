@@ -14,7 +14,7 @@ from rlmath.kernels.packing import Packing
 from rlmath.model.cache import Cache, Memory, MixerStep, Part, Prefill, Rows
 from rlmath.model.layers.activations import Activations
 from rlmath.model.layers.norm import gain_of, normalize
-from rlmath.model.layers.projection import StepWeights, project
+from rlmath.model.layers.projection import StepWeights, project, project_each
 from rlmath.model.layers.rotary import Rotary
 
 # The fused kernels go no wider.
@@ -42,8 +42,7 @@ class GQA(nn.Module):
         return Activations(widest=queries, kept=12 * queries)
 
     def forward(self, x: Tensor, packing: Packing, prefill: Prefill | None) -> Tensor:
-        projected = (project(x, layer) for layer in (self.q_proj, self.k_proj, self.v_proj))
-        (q, k, v), gate = self._heads(*projected)
+        (q, k, v), gate = self._heads(*project_each(x, [self.q_proj], [self.k_proj], [self.v_proj]))
         if self.has_norms:
             q, k = normalize(q, self.q_norm, q.dtype), normalize(k, self.k_norm, k.dtype)
         q, k = self.rotate(q, packing.position), self.rotate(k, packing.position)
