@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import traceback
+from contextlib import AbstractContextManager, nullcontext
 
 import typer
 
@@ -42,7 +43,8 @@ def main() -> None:
     logger.handlers, logger.propagate = [_Stderr()], False
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     try:
-        app(prog_name="rlmath")
+        with _among_other_processes(logger.handlers[0]):
+            app(prog_name="rlmath")
     except Exception as error:
         sys.exit(printable(_explain(error)))
     except SystemExit as stop:
@@ -51,7 +53,18 @@ def main() -> None:
         raise
 
 
-def _explain(error: Exception) -> str:
+def _among_other_processes(console: logging.Handler) -> AbstractContextManager[None]:
+    """torchrun and `accelerate launch` lend their workers a store, through which they share one message."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or os.environ["WORLD_SIZE"] == "1":
+        return nullcontext()
+    from rlmath.parallel.watch import Watch
+
+    watch = Watch(_explain)
+    console.addFilter(lambda _: watch.is_calm())
+    return watch.reporting()
+
+
+def _explain(error: BaseException) -> str:
     """A user's mistake in a line or two, after any traceback through their code. Other errors in full."""
     is_about_a_file = isinstance(error, OSError) and error.filename is not None
     if os.environ.get("RLMATH_DEBUG", "") not in ("", "0") or not (

@@ -7,6 +7,9 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from rlmath.errors import UserError, first_line
+from rlmath.parallel.board import Failure
+from rlmath.parallel.sentinel import LAUNCHER_LOST
+from rlmath.parallel.watch import Abandoned, FailedElsewhere, Watch, abandonable, is_requested_stop
 
 
 @contextmanager
@@ -15,15 +18,27 @@ def failing_together() -> Iterator[None]:
 
     Every process must enter it. Within it, any collective must come before the work that may fail.
     """
+    was_abandoned = False
     try:
-        yield
+        with abandonable():
+            yield
+    except Abandoned:
+        was_abandoned = True
     except BaseException as error:
+        alert_others(error)
         gist = first_line(error) if isinstance(error, UserError) else f"{error!r:.300}"
-        gather_object([f"Process {PartialState().process_index} failed: {gist}"])
+        gather_object([(Failure(PartialState().process_index, gist), is_requested_stop(error))])
         _shared(error)
         raise
-    if failures := gather_object([]):
-        raise _shared(UserError(failures[0]))
+    if failures := gather_object([None] if was_abandoned else []):
+        # Work is abandoned with no process's failure only when the store has gone.
+        raise _shared(FailedElsewhere(*next(filter(None, failures), (Failure(0, LAUNCHER_LOST), False))))
+
+
+def alert_others(error: BaseException) -> None:
+    """Call it before a collective that follows a failure. If the others never come to it, all are ended."""
+    if Watch.current:
+        Watch.current.post(error)
 
 
 def is_everywhere(error: BaseException) -> bool:
@@ -36,4 +51,6 @@ def is_everywhere(error: BaseException) -> bool:
 
 def _shared(error: BaseException) -> BaseException:
     vars(error)["is_shared"] = True
+    if Watch.current:
+        Watch.current.withdraw()
     return error

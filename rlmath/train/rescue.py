@@ -11,7 +11,7 @@ from typing import Any
 from accelerate.utils import gather_object
 
 from rlmath.errors import first_line
-from rlmath.parallel.failures import failing_together, is_everywhere
+from rlmath.parallel.failures import alert_others, failing_together, is_everywhere
 from rlmath.parallel.tensors import is_first
 from rlmath.run.folder import Metrics, RunFolder
 from rlmath.storage.atomic import atomic_folder, shared_folder
@@ -60,6 +60,7 @@ class Rescue:
                 try:
                     keep(error)
                 except Exception as second:
+                    alert_others(second)
                     error.add_note(f"The {what} could not be saved: {first_line(second)}")
             raise
 

@@ -1,6 +1,5 @@
 """Real SIGKILLs. Set RLMATH_KILLS for more of them in each case."""
 
-import multiprocessing
 import os
 import random
 import signal
@@ -9,6 +8,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+from tests.forks import FORKS
 from tests.run.victim import train_until_killed
 from tests.runs import LORA, PPO, STREAMING, TWO_LAYERS, metrics
 
@@ -17,19 +17,9 @@ KILLS = int(os.environ.get("RLMATH_KILLS", "4"))
 SETTINGS = [*TWO_LAYERS, "steps=5", "checkpoint.keep=1", "eval.limit=1"]
 
 
-@pytest.fixture(scope="module")
-def forks():
-    """Imports take most of a start, so they are made once."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["rlmath.train.launch", "transformers.models.kimi_linear.modeling_kimi_linear"]
-    )
-    return context
-
-
-def attempt(forks, recipe, overrides, seconds=600, place="", countdown=0):
+def attempt(recipe, overrides, seconds=600, place="", countdown=0):
     """Whether the run finished before it was killed."""
-    process = forks.Process(target=train_until_killed, args=(recipe, overrides, place, countdown))
+    process = FORKS.Process(target=train_until_killed, args=(recipe, overrides, place, countdown))
     process.start()
     process.join(seconds)
     process.kill()
@@ -55,9 +45,9 @@ def outcome(folder):
     [[], [LORA, *STREAMING], [*PPO, "algorithm.epochs=1", *STREAMING], [*PPO, "algorithm.epochs=1", LORA]],
     ids=["grpo", "grpo-lora-lag", "ppo-lag", "ppo-lora"],
 )
-def test_a_run_killed_at_random_moments_ends_as_one_left_alone(recipe, overrides, forks):
+def test_a_run_killed_at_random_moments_ends_as_one_left_alone(recipe, overrides):
     settings, chance = [*SETTINGS, *overrides], random.Random(str(overrides))
-    assert attempt(forks, recipe, [*settings, "out=alone"])
+    assert attempt(recipe, [*settings, "out=alone"])
     expected = outcome(Path("alone"))
     assert [row["step"] for row in expected[2]] == [0, 1, 2, 3, 4, 5]
 
@@ -70,14 +60,14 @@ def test_a_run_killed_at_random_moments_ends_as_one_left_alone(recipe, overrides
         folder, runs = Path(f"run-{runs}"), runs + 1
         run = [*settings, f"out={folder}"]
         # Each run first dies inside its second save. After that, by the clock and at file operations in turn.
-        assert not attempt(forks, recipe, run, place="checkpoints/.step-4", countdown=chance.randint(3, 8))
+        assert not attempt(recipe, run, place="checkpoints/.step-4", countdown=chance.randint(3, 8))
         assert list(folder.glob("checkpoints/.step-4.*.partial"))
         kills += 1
         while kills < KILLS:
             by_clock = {"seconds": chance.uniform(0, 1.5 * span)}
             at_a_file = {"place": str(folder), "countdown": chance.randint(1, 150)}
-            if attempt(forks, recipe, run, **(by_clock if kills % 2 else at_a_file)):
+            if attempt(recipe, run, **(by_clock if kills % 2 else at_a_file)):
                 break
             kills += 1
-        assert attempt(forks, recipe, run)
+        assert attempt(recipe, run)
         assert outcome(folder) == expected
