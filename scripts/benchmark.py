@@ -31,6 +31,10 @@ PARTS = {
     "parity": "parity:run",
     "flat": "steps:memory_over_time",
     "many": "steps:many_long_rollouts",
+    "full-of-8": "one_rank:full_of_8",
+    "full-of-16": "one_rank:full_of_16",
+    "lora-of-8": "one_rank:lora_of_8",
+    "lora-of-2": "one_rank:lora_of_2",
     "longest": "steps:longest_rollouts",
 }
 

@@ -7,10 +7,10 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from rlmath.model.experts import format_of, routed_experts
 from rlmath.model.network import Network
+from rlmath.parallel.tensors import whole
 
 N = TypeVar("N", bound=Network)
 
@@ -37,24 +37,26 @@ def trainable_copy(network: N) -> N:
 
 def outline(network: N) -> N:
     """The network with only the shapes of its trainable weights."""
-    shapes = {p: torch.empty_like(p, device="meta") for p in network.parameters() if p.requires_grad}
+    shapes = {
+        p: torch.empty_like(p, device="meta", dtype=torch.float32)
+        for p in network.parameters()
+        if p.requires_grad
+    }
     return _substitute(network, shapes, trainable=True)
 
 
 def gathered(outline: N, sharded: N) -> N:
     """The outline with the sharded network's weights. Matrices are cast before they travel."""
-    narrowed = set(_matrices(outline))
+    narrowed = set(narrow_matrices(outline))
     weights: dict[Tensor, Tensor] = {}
     for name, parameter in outline.named_parameters():
         if parameter.requires_grad:
             shard = sharded.get_parameter(name).detach()
-            shard = shard.to(outline.dtype) if parameter in narrowed else shard
-            assert isinstance(shard, DTensor)
-            weights[parameter] = shard.full_tensor()
+            weights[parameter] = whole(shard.to(outline.dtype) if parameter in narrowed else shard)
     return _substitute(outline, weights)
 
 
-def _matrices(network: Network) -> list[Tensor]:
+def narrow_matrices(network: Network) -> list[Tensor]:
     """The weights that matrix products read in the network's dtype, unless they are embeddings too."""
     embeddings = {module.weight for module in network.modules() if isinstance(module, nn.Embedding)}
     owners = [module for module in network.modules() if isinstance(module, nn.Linear)]
@@ -67,7 +69,7 @@ class CastView(Generic[N]):
 
     def __init__(self, network: N) -> None:
         self._casts: dict[Tensor, Tensor] = {
-            p: p.detach().to(network.dtype) for p in _matrices(network) if p.dtype != network.dtype
+            p: p.detach().to(network.dtype) for p in narrow_matrices(network) if p.dtype != network.dtype
         }
         self.network = _substitute(network, self._casts)
 

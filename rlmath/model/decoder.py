@@ -18,6 +18,7 @@ from rlmath.kernels.packing import Packing
 from rlmath.kernels.softmax import TokenScores
 from rlmath.model.batch import Batch
 from rlmath.model.cache import Cache, Memory, Prefill, Rows
+from rlmath.model.experts.split import split_experts
 from rlmath.model.families import Family
 from rlmath.model.layers.moe import MoE
 from rlmath.model.layers.norm import gain_of, normalize
@@ -78,6 +79,8 @@ class Decoder(Network):
         layers: Any = self.model.layers
         active = [layer.mlp.gate.top_k for layer in layers if layer.is_sparse]
         self.route_shape = (len(active), max(active, default=0))
+        self.peers = next((experts.peers for experts in split_experts(self).values()), None)
+        """The processes that hold the rest of the experts, if those are split. Each pass takes them all."""
 
     @property
     def memories(self) -> list[Memory]:
@@ -99,7 +102,7 @@ class Decoder(Network):
         return score_tokens(hidden, self.lm_head.weight, batch.targets, temperature)
 
     def prefill(
-        self, tokens: Tensor, packing: Packing, prefill: Prefill, experts: Tensor | None = None
+        self, tokens: Tensor, packing: Packing, prefill: Prefill | None, experts: Tensor | None = None
     ) -> Tensor:
         """Puts packed sequences in the cache. Returns their experts, as [tokens, MoE layers, active]."""
         _, routes = self._run_packed(tokens, packing, experts, prefill)
@@ -154,7 +157,12 @@ class Decoder(Network):
         """The last layers keep theirs, which the backward pass frees before it comes to the rest."""
         if not torch.is_grad_enabled():
             return Kept(len(self.model.layers), len(self.model.layers))
-        return Kept(0, 0) if self.recomputes_every_layer else activations_that_fit(self, tokens)
+        (tokens,) = self.peers.most(tokens) if self.peers else (tokens,)
+        kept = Kept(0, 0) if self.recomputes_every_layer else activations_that_fit(self, tokens)
+        # Recomputing the experts takes every peer, so all keep as few as the one with the least room.
+        return (
+            Kept(*(-count for count in self.peers.most(*(-count for count in kept)))) if self.peers else kept
+        )
 
     def _stack(self, routes: list[Tensor | None], tokens: Tensor) -> Tensor:
         sparse = [chosen for chosen in routes if chosen is not None]

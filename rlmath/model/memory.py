@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from rlmath.errors import UserError
-from rlmath.model.experts import FORMATS
+from rlmath.model.experts import FORMATS, UNPACKED
 from rlmath.model.experts.format import ExpertFormat
 
 GIB = 2**30
@@ -24,11 +24,19 @@ class Footprint:
     critic: bool = False
     shards: int | None = None
     """The number of processes, under FSDP2."""
+    peers: int = 1
+    """How many of them share out the routed experts."""
 
-    def sampling(self, dtype: torch.dtype) -> float:
+    def frozen(self, frozen: int, routed: int, dtype: torch.dtype, experts: ExpertFormat) -> float:
+        """Bytes on one device. Takes parameter counts, and `routed` are frozen if any are."""
+        held = routed / self.peers
+        return frozen_bytes(frozen - routed + held, held, dtype, experts) if frozen else 0
+
+    def sampling(self, dtype: torch.dtype, share_routed: float) -> float:
         """Bytes on one device, for each trainable parameter."""
         has_copy = self.shards is not None or dtype != torch.float32
-        return self._state(WEIGHT + ADAM) + dtype.itemsize * has_copy
+        copied = 1 - share_routed + share_routed / self.peers
+        return self._state(WEIGHT + ADAM) + dtype.itemsize * has_copy * copied
 
     def updating(self, dtype: torch.dtype) -> float:
         keeps_copy = self.shards is None and dtype != torch.float32
@@ -57,7 +65,7 @@ def explain_out_of_memory(fix: str) -> Iterator[None]:
         raise UserError(f"The GPU ran out of memory. {fix}") from error
 
 
-def frozen_bytes(frozen: int, routed: int, dtype: torch.dtype, experts: ExpertFormat) -> float:
+def frozen_bytes(frozen: float, routed: float, dtype: torch.dtype, experts: ExpertFormat) -> float:
     """Takes parameter counts. `routed` are those that `experts` may pack."""
     return frozen * dtype.itemsize - routed * (dtype.itemsize - experts.bytes_per_weight(dtype))
 
@@ -72,14 +80,16 @@ def check_fits(
     experts: ExpertFormat,
 ) -> None:
     """Takes parameter counts, which include the `routed` ones. Activations are left out."""
-    needed = frozen_bytes(frozen, routed, dtype, experts)
-    needed += trained * max(footprint.sampling(dtype), footprint.updating(dtype))
+    needed = footprint.frozen(frozen, routed, dtype, experts)
+    needed += trained * max(
+        footprint.sampling(dtype, 0 if frozen else routed / trained), footprint.updating(dtype)
+    )
     free = free_memory(device)
     if needed <= free:
         return
     place = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     fix = "Use a device with more memory, or a smaller model."
-    whole = (frozen + trained) * dtype.itemsize
+    whole = footprint.frozen(frozen + trained, routed, dtype, UNPACKED)
     if trained > frozen and whole < free:
         shard = "shard it over more processes" if footprint.shards else "shard it over GPUs with FSDP2"
         fix = f"Train an adapter instead, with model.lora.rank=16, or {shard}."
@@ -90,7 +100,7 @@ def check_fits(
             for other in FORMATS.values()
             if other.bytes_per_weight(dtype) < experts.bytes_per_weight(dtype)
             and (capability is None or capability >= other.least_capability)
-            and frozen_bytes(frozen + trained, routed, dtype, other) < free
+            and footprint.frozen(frozen + trained, routed, dtype, other) < free
         ]
         if name := next(iter(smaller), None):
             fix = f"Pack the experts: model.experts={name} under LoRA, or --experts {name} in an eval."
@@ -98,13 +108,3 @@ def check_fits(
         f"The model is too large: its {(frozen + trained) / 1e9:.1f}B parameters need {needed / GIB:.1f} GiB "
         f"before any activations, and the {place} has {free / GIB:.1f} GiB free. {fix}"
     )
-
-
-def check_host_fits(trained: int) -> None:
-    """Under FSDP2 the first process loads and saves whole tensors. The optimizer's take the most."""
-    needed, free = trained * ADAM, free_memory(torch.device("cpu"))
-    if needed > free:
-        raise UserError(
-            f"Saving a checkpoint needs {needed / GIB:.1f} GiB of host memory on the first machine, "
-            f"which has {free / GIB:.1f} GiB free. Use a machine with more, or set model.lora.rank=16."
-        )

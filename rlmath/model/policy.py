@@ -6,10 +6,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors.torch import load_file
-from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedModel
 
 from rlmath.errors import UserError
@@ -19,13 +17,16 @@ from rlmath.model.families import family_of
 from rlmath.model.loading.adapters import add_adapter, load_adapter
 from rlmath.model.loading.fingerprint import fingerprint
 from rlmath.model.loading.manifest import Base, Manifest
+from rlmath.model.loading.packed_experts import ExpertLoader
 from rlmath.model.loading.source import ModelSource, reading
 from rlmath.model.loading.untrained import Untrained, untrained_parts
-from rlmath.model.loading.weights import materialize, skeleton
-from rlmath.model.memory import POLICY_ALONE, Footprint, check_fits, check_host_fits
+from rlmath.model.loading.weights import materialize, skeleton, stored_dtype
+from rlmath.model.memory import POLICY_ALONE, Footprint, check_fits
 from rlmath.model.network import Network, PaddedNetwork
-from rlmath.model.sharding import Sharding
-from rlmath.parallel.tensors import fill, gather_on_first, is_first
+from rlmath.model.sharding import Sharding, shares_in
+from rlmath.parallel.grid import make_grid
+from rlmath.parallel.saving import save_shares, saved_tensors
+from rlmath.parallel.tensors import gather_on_first, is_first
 from rlmath.recipe.schema import LoraSpec, Precision
 
 
@@ -33,7 +34,7 @@ from rlmath.recipe.schema import LoraSpec, Precision
 class Policy:
     source: ModelSource
     stock: PreTrainedModel
-    """The parameter tree of record. Its own forward pass is untouched."""
+    """The parameter tree of record. Its own forward pass is untouched, unless it is sharded."""
     network: Network
     adapter: PeftModel | None
     base_fingerprint: str
@@ -49,18 +50,21 @@ class Policy:
     def save(self, folder: Path) -> None:
         """Writes a folder that stock Transformers opens or, under LoRA, that stock PEFT does.
 
-        Under FSDP2 every process must call it. Only the first writes.
+        Under FSDP2 every process must call it.
         """
-        tensors = gather_on_first((self.adapter or self.stock).state_dict(keep_vars=True))
+        if self.adapter is not None:
+            tensors = gather_on_first(self.adapter.state_dict(keep_vars=True))
+            if is_first():
+                self.adapter.save_pretrained(folder, state_dict=tensors, save_embedding_layers=False)
+        elif self.sharding:
+            self._save_shards(folder)
+        elif is_first():
+            # Converting back to the released names would give the dense layer a sparse one's.
+            self.stock.save_pretrained(folder, save_original_format=False)
         if not is_first():
             return
-        if self.adapter is None:
-            # Converting back to the released names would give the dense layer a sparse one's.
-            self.stock.save_pretrained(folder, state_dict=tensors, save_original_format=False)
-            if self.untrained:
-                self.untrained.save(folder)
-        else:
-            self.adapter.save_pretrained(folder, state_dict=tensors, save_embedding_layers=False)
+        if self.untrained and self.adapter is None:
+            self.untrained.save(folder)
         self.source.tokenizer.save_pretrained(folder)
         base = None if self.adapter is None else self._describe_base(folder)
         Manifest(**dict(self.source.prompt_format), base=base).write(folder)
@@ -72,9 +76,10 @@ class Policy:
             if self.adapter is None:
                 # Tied weights have several names, of which one is saved.
                 targets = self.stock.state_dict(keep_vars=True)
-                restored = set()
-                for file in folder.glob("model*.safetensors"):
-                    restored |= {id(fill(targets[name], saved)) for name, saved in load_file(file).items()}
+                shares, restored = shares_in(self.stock, targets.items()), set()
+                for name, saved in saved_tensors(folder, "model"):
+                    shares[name].fill(saved)
+                    restored.add(id(targets[name]))
                 missing = [name for name, p in self.stock.named_parameters() if id(p) not in restored]
             else:
                 _check_base(folder, manifest, self.base_fingerprint)
@@ -84,6 +89,16 @@ class Policy:
                 missing = [name for name in expected if name not in tensors]
         if missing:
             raise UserError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
+
+    def _save_shards(self, folder: Path) -> None:
+        """What `save_pretrained` would write of the whole model."""
+        stock = self.stock
+        if is_first():
+            stock.config.dtype, stock.config.architectures = torch.float32, [type(stock).__name__]
+            stock.config.save_pretrained(folder)
+            stock.generation_config.save_pretrained(folder)
+        tensors = [item for item in stock.state_dict().items() if item[0] not in stock.all_tied_weights_keys]
+        save_shares(shares_in(stock, tensors), folder, "model")
 
     def _describe_base(self, folder: Path) -> Base:
         source = self.source
@@ -118,8 +133,6 @@ def check_loadable(
         experts.check_card(torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device))
     routed = count_routed(model) if source.family else 0
     check_fits(model.num_parameters() - trained, trained, dtype, device, footprint, routed, experts)
-    if footprint.shards and is_first():
-        check_host_fits(trained)
 
 
 def checked_skeleton(source: ModelSource, lora: LoraSpec | None) -> PreTrainedModel:
@@ -156,6 +169,39 @@ def load_policy(
     if trains_everything:
         source = replace(source, experts=UNPACKED)
     stock = materialize(source, torch.float32 if trains_everything else dtype, device)
+    return _make_policy(source, stock, lora, dtype, train)
+
+
+def load_sharded_policy(
+    source: ModelSource, lora: LoraSpec | None, dtype: torch.dtype, device: torch.device
+) -> Policy:
+    """Every process calls it. Each reads its own experts, and its own rows of the other trainable weights."""
+    source = source if lora else replace(source, experts=UNPACKED)
+    grid = make_grid(device, count := experts_in_a_layer(source))
+    experts = (
+        ExpertLoader(source.experts, dtype if lora else torch.float32, device, grid.peers) if count else None
+    )
+    if lora is not None:
+        stock = materialize(source, dtype, device, experts)
+    elif source.weights is None:
+        stock = materialize(source, torch.float32, device, experts)
+    else:
+        # An adapter is merged, which its small update would not survive in a narrower dtype.
+        mapped = torch.float32 if source.adapter else stored_dtype(source)
+        stock = materialize(source, mapped, torch.device("cpu"), experts)
+    policy = _make_policy(source, stock, lora, dtype, train=True)
+    return replace(policy, sharding=Sharding(policy.network, grid, device))
+
+
+def experts_in_a_layer(source: ModelSource) -> int:
+    """The routed experts that sharding shares out, or 0."""
+    layers = routed_experts(skeleton(source.config)).values() if source.family else ()
+    return min((experts.num_experts for experts in layers), default=0)
+
+
+def _make_policy(
+    source: ModelSource, stock: PreTrainedModel, lora: LoraSpec | None, dtype: torch.dtype, train: bool
+) -> Policy:
     # A saved model then stops where a rollout does.
     stock.generation_config.eos_token_id = sorted(source.stop_ids) or None
     base_fingerprint = fingerprint(stock)
@@ -164,7 +210,7 @@ def load_policy(
         _check_base(source.adapter, source.manifest, base_fingerprint)
         with reading("adapter", str(source.adapter)):
             adapter = load_adapter(stock, source.adapter)
-        if trains_everything:
+        if train and lora is None:
             stock, adapter = adapter.merge_and_unload().requires_grad_(True), None
     elif lora is not None:
         torch.manual_seed(source.seed)
@@ -173,20 +219,6 @@ def load_policy(
         stock.requires_grad_(False)
     network = make_network(stock, dtype)
     return Policy(source, stock, network, adapter, base_fingerprint, untrained=untrained_parts(source))
-
-
-def load_sharded_policy(
-    source: ModelSource, lora: LoraSpec | None, dtype: torch.dtype, device: torch.device, mesh: DeviceMesh
-) -> Policy:
-    """When all the weights train, only the first process reads them, and into host memory."""
-    if lora is not None or is_first():
-        policy = load_policy(source, lora, dtype, device if lora else torch.device("cpu"))
-    else:
-        stock = skeleton(source.config)
-        policy = Policy(source, stock, make_network(stock, dtype), None, "")
-    fingerprints = [policy.base_fingerprint]
-    dist.broadcast_object_list(fingerprints, src=0)
-    return replace(policy, base_fingerprint=fingerprints[0], sharding=Sharding(policy.network, mesh, device))
 
 
 def make_network(stock: PreTrainedModel, dtype: torch.dtype) -> Network:

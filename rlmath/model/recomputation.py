@@ -49,12 +49,17 @@ class UpdateBytes(NamedTuple):
 
 def update_bytes(decoder: Any, tokens: int, shards: int | None) -> UpdateBytes:
     config, layers = decoder.config, decoder.model.layers
+    sparse = [layer.mlp for layer in layers if layer.is_sparse]
     trained = sum(p.numel() for p in decoder.parameters() if p.requires_grad)
     layer_weights = trained // len(layers)
-    # FSDP2 gathers two layers, and one's gradient.
-    gathered = 12 * layer_weights if shards else 0
+    # The experts that a peer has are split only over the machines.
+    peers = decoder.peers.size if decoder.peers else 1
+    routed = sum(p.numel() for mlp in sparse for p in mlp.experts.parameters() if p.requires_grad)
+    own = (trained + routed * (peers - 1)) // (shards or 1)
+    # FSDP2 holds two layers in bf16, and one's gradient in bf16 and in fp32. It holds the head throughout.
+    head = config.vocab_size * config.hidden_size * decoder.model.embed_tokens.weight.requires_grad
+    gathered = 10 * layer_weights + 4 * head if shards else 0
     logits = 4 * 4 * min(CHUNK_ELEMENTS, tokens * config.vocab_size)
-    sparse = [layer.mlp for layer in layers if layer.is_sparse]
     widened_experts = 2 * max((max(stack_sizes(mlp.experts)) for mlp in sparse), default=0)
     inputs = len(layers) * tokens * 4 * config.hidden_size
 
@@ -70,11 +75,14 @@ def update_bytes(decoder: Any, tokens: int, shards: int | None) -> UpdateBytes:
     blocks = block(feed_forward, layer_weights), block(mixer, 0)
     # A layer's backward pass needs as much as it keeps.
     passing = gathered + max(logits, widened_experts) + inputs + sum(blocks)
-    return UpdateBytes((GRADIENT + ADAM) * trained // (shards or 1), passing, *blocks)
+    if decoder.peers:
+        # All the peers' tokens and their sums, and room for twice a fair share of the experts' work.
+        passing += 2 * peers * tokens * config.hidden_size * decoder.dtype.itemsize + blocks[0]
+    return UpdateBytes((GRADIENT + ADAM) * own, passing, *blocks)
 
 
 def shards_of(module: nn.Module) -> int | None:
-    return next((p.device_mesh.size() for p in module.parameters() if isinstance(p, DTensor)), None)
+    return max((p.device_mesh.size() for p in module.parameters() if isinstance(p, DTensor)), default=None)
 
 
 def activations_that_fit(decoder: Any, tokens: int) -> Kept:

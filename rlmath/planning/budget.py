@@ -10,7 +10,7 @@ from rlmath.errors import UserError
 from rlmath.model.decoder import Decoder
 from rlmath.model.experts import count_routed, routed_experts
 from rlmath.model.loading.source import ModelSource
-from rlmath.model.memory import GIB, GRADIENT, Footprint, frozen_bytes
+from rlmath.model.memory import GIB, GRADIENT, Footprint
 from rlmath.model.network import Network
 from rlmath.model.policy import checked_skeleton, make_network, resolve_dtype
 from rlmath.model.recomputation import Kept, UpdateBytes, update_bytes
@@ -77,10 +77,11 @@ def shards_for(recipe: Recipe, gpus: int) -> int | None:
 def make_budget(shapes: Shapes, recipe: Recipe, tasks: list[Task], card: Card, gpus: int) -> Budget:
     network, spec, total = shapes.network, recipe.rollout, card.gib * GIB
     footprint = Footprint(recipe.algorithm.kl_coef > 0, recipe.algorithm.has_critic, shards_for(recipe, gpus))
-    frozen = frozen_bytes(shapes.frozen, shapes.routed, network.dtype, shapes.source.experts)
+    frozen = footprint.frozen(shapes.frozen, shapes.routed, network.dtype, shapes.source.experts)
+    share_routed = 0 if shapes.frozen else shapes.routed / shapes.trained
     sampling, updating = (
-        {"frozen weights": frozen, "trained weights and their state": shapes.trained * each(network.dtype)}
-        for each in (footprint.sampling, footprint.updating)
+        {"frozen weights": frozen, "trained weights and their state": shapes.trained * each}
+        for each in (footprint.sampling(network.dtype, share_routed), footprint.updating(network.dtype))
     )
     free, weights = int(total - sum(sampling.values())), max(sum(sampling.values()), sum(updating.values()))
     groups = math.ceil(spec.prompts / gpus)

@@ -41,9 +41,9 @@ def host_memory(device: torch.device) -> int:
     return psutil.virtual_memory().available // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-def left_beside(reserve: Reserve | None, free: int, host: int) -> int:
-    """The free bytes that a cache may take. What an update needs back must fit in the host's."""
-    return max(0, free - reserve.lasting - max(0, reserve.passing - host)) if reserve else free
+def left_beside(reserve: Reserve | None, free: int, yielded: int) -> int:
+    """The free bytes that a cache may take. What an update needs back must be among the `yielded`."""
+    return max(0, free - reserve.lasting - max(0, reserve.passing - yielded)) if reserve else free
 
 
 def prompt_pages(tokens: int) -> int:

@@ -10,7 +10,7 @@ import torch
 from rlmath.model.cache import largest_stack
 from rlmath.model.decoder import Decoder
 from rlmath.model.memory import free_memory
-from rlmath.rollout.capacity import host_memory, left_beside, plan_capacity
+from rlmath.rollout.capacity import Capacity, host_memory, left_beside, plan_capacity
 from rlmath.rollout.interface import Group, Request, Reserve, SamplingParams, Watcher
 from rlmath.rollout.runner import Decoding, Runner, StepOutput
 from rlmath.rollout.scheduler import Scheduler
@@ -33,17 +33,20 @@ class DecodingEngine:
         workload: Sequence[Request],
         reserve: Reserve | None,
     ) -> None:
-        self.weights, self.watch, self.version = weights, watch, 0
+        self.weights, self.watch, self.max_batch, self.version = weights, watch, max_batch, 0
+        before = free_memory(weights.device)
         network, limit = cast(Decoder, weights.current()), params.max_new_tokens
         decoding = Decoding(network)
         host, free = host_memory(network.device), free_memory(network.device)
         # Only whole stacks move to the host, so up to one stack's worth of its memory goes unused.
-        free = left_beside(reserve, free, max(0, host - largest_stack(network.memories, free)))
+        movable = max(0, host - largest_stack(network.memories, free))
+        # A pause also gives up the weights that were gathered.
+        free = left_beside(reserve, free, movable + weights.are_gathered * (before - free))
         capacity = plan_capacity(
             network, workload, limit, max_batch, free, host, continues=reserve is not None
         )
         self.scheduler = Scheduler(capacity, max(len(request.prompt) for request in workload), limit)
-        self.runner = Runner(decoding, capacity, self.scheduler.table, params)
+        self.runner = self._make_runner(decoding, capacity, params)
         self.transcripts = Transcripts(1 + capacity.running, limit, network.route_shape, stop_rule)
         self.steps_ahead = steps_ahead(network.device)
         self._unread: deque[tuple[Launch, Callable[[], StepOutput]]] = deque()
@@ -99,18 +102,25 @@ class DecodingEngine:
         del self.runner
         self.weights.reclaim()
 
+    def _make_runner(self, decoding: Decoding, capacity: Capacity, params: SamplingParams) -> Runner:
+        return Runner(decoding, capacity, self.scheduler.table, params)
+
     def _fill_slots(self) -> None:
-        scheduler, runner = self.scheduler, self.runner
-        for sample in scheduler.samples_to_resume():
-            runner.resume(sample.slot, scheduler.own_pages(sample))
-        while True:
-            if prefixes := scheduler.prefixes_to_prefill():
-                runner.prefill(prefixes)
-                self.watch(0)
-            samples = scheduler.samples_to_start()
-            if not samples:
-                return
-            runner.fork(samples)
+        self._resume_parked()
+        self._start_samples()
+        while prefixes := self.scheduler.prefixes_to_prefill():
+            self.runner.prefill(prefixes)
+            self.watch(0)
+            self._start_samples()
+
+    def _resume_parked(self) -> None:
+        for sample in self.scheduler.samples_to_resume():
+            self.runner.resume(sample.slot, self.scheduler.own_pages(sample))
+
+    def _start_samples(self) -> None:
+        """Of the prompts that are prefilled, as many as there is room for."""
+        while samples := self.scheduler.samples_to_start():
+            self.runner.fork(samples)
             for sample in samples:
                 self.transcripts.start(sample)
             if (group := samples[0].prefix.group).first_version is None:

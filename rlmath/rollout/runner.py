@@ -56,7 +56,12 @@ class Decoding:
 
 class Runner:
     def __init__(
-        self, decoding: Decoding, capacity: Capacity, table: np.ndarray, params: SamplingParams
+        self,
+        decoding: Decoding,
+        capacity: Capacity,
+        table: np.ndarray,
+        params: SamplingParams,
+        max_rows: int = 0,
     ) -> None:
         """`table` is the scheduler's, which keeps changing it."""
         self.decoding: Decoding | None = decoding
@@ -68,7 +73,7 @@ class Runner:
         self.vacated = ParkedTensors(host_memory(self.device))
         self.stepped_slot = SCRATCH
         self.parked: dict[int, list[Tensor]] = {}
-        self.table, self.max_rows = table, capacity.running
+        self.table, self.max_rows = table, max(max_rows, capacity.running)
         with torch.device(self.device):
             # By slot. A token goes from one step to the next without passing through the host.
             self.next_tokens = torch.zeros(len(table), dtype=torch.long)
@@ -140,11 +145,12 @@ class Runner:
         for part, parked in zip(self.cache.page_stacks, self.parked.pop(slot), strict=True):
             part[:, self._send(pages)] = parked.to(self.device)
 
-    def step(self, inputs: StepInput) -> Callable[[], StepOutput]:
-        """Starts a step, and returns the function that waits for its results."""
+    def step(self, inputs: StepInput, at_least: int = 0) -> Callable[[], StepOutput]:
+        """Starts a step of `at_least` so many rows, and returns the function that waits for its results."""
         slots, positions, ages, uniforms = inputs
-        rows, self.stepped_slot = len(slots), int(slots[0])
-        size = min(bucket(rows), self.max_rows) if self.uses_graphs else rows
+        rows, self.stepped_slot = len(slots), int(slots[0]) if len(slots) else SCRATCH
+        size = max(rows, at_least)
+        size = min(bucket(size), self.max_rows) if self.uses_graphs else size
         cells = self.table[slots, positions // PAGE_SIZE].astype(np.int64) * PAGE_SIZE + positions % PAGE_SIZE
         integers = np.full(self.integers.shape, SCRATCH)
         integers[:, :rows] = slots, ages, positions, cells

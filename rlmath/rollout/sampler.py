@@ -9,6 +9,7 @@ from rlmath.model.policy import Policy
 from rlmath.rollout.engine import DecodingEngine
 from rlmath.rollout.generate import GenerateEngine
 from rlmath.rollout.interface import Group, Request, Reserve, Rollout, RolloutEngine, SamplingParams, Watcher
+from rlmath.rollout.lockstep import LockstepEngine
 from rlmath.rollout.stopping import StopRule
 from rlmath.rollout.weights import SamplingWeights
 
@@ -30,6 +31,7 @@ class Sampler:
         self.weights, self.stop_rule, self._watch = SamplingWeights(policy), StopRule(policy.source), watch
         self.count = DecodeCount()
         self.decodes = isinstance(policy.network, Decoder)
+        self.peers = policy.network.peers if isinstance(policy.network, Decoder) else None
         self.max_batch = max_batch or (ENGINE_BATCH if self.decodes else GENERATE_BATCH)
 
     def restart_count(self) -> None:
@@ -45,6 +47,8 @@ class Sampler:
     ) -> RolloutEngine:
         """The cache is sized to hold `workload` at once, and no later prompt may be any longer."""
         settings = self.weights, params, self.stop_rule, self.max_batch, self.watch
+        if self.peers:
+            return LockstepEngine(self.peers, *settings, workload or [Request([0], 1, ())], reserve)
         # With nothing to sample, the engine that has no cache still takes part in gathering the weights.
         if self.decodes and workload:
             return DecodingEngine(*settings, workload, reserve)

@@ -12,7 +12,7 @@ from rlmath.model.policy import Policy
 
 class SamplingWeights:
     def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+        self._policy, self.device = policy, policy.network.device
         self.are_gathered = policy.sharding is not None
         """If so, each `current` is a new copy, which must be dropped before an update."""
         is_cast = isinstance(policy.network, Decoder) and not self.are_gathered
@@ -29,7 +29,7 @@ class SamplingWeights:
 
     def reclaim(self) -> None:
         """Hands the GPU memory that an engine has let go of back to the update."""
-        if self._policy.network.device.type == "cuda":
+        if self.device.type == "cuda":
             if self.are_gathered:
                 gc.collect()
             torch.cuda.empty_cache()

@@ -8,12 +8,14 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch.distributed as dist
 from accelerate.utils import gather_object
 from pydantic import BaseModel
 
 from rlmath.errors import UserError
 from rlmath.model.loading.manifest import Manifest
 from rlmath.model.loading.source import ModelSource
+from rlmath.parallel.failures import failing_together
 from rlmath.parallel.tensors import is_first
 from rlmath.prompting.format import PromptFormat
 from rlmath.prompting.tasks import Task
@@ -99,21 +101,42 @@ def data_fingerprint(tasks: Sequence[Task]) -> str:
 
 
 def seal(checkpoint: Path) -> None:
-    checksums = {file.relative_to(checkpoint).as_posix(): _checksum(file) for file in files_in(checkpoint)}
-    (checkpoint / "checksums.json").write_text(json.dumps(checksums, indent=2))
+    _write_checksums(checkpoint, [(name, _checksum(checkpoint / name)) for name in _names_in(checkpoint)])
+
+
+def seal_together(checkpoint: Path) -> None:
+    """Every process calls it, and reads a share of the files, which can be hundreds of gigabytes."""
+    names = gather_object(_names_in(checkpoint) if is_first() else [])
+    with failing_together():
+        checksums = [(name, _checksum(checkpoint / name)) for name in _own_share(names)]
+    checksums = gather_object(checksums)
+    if is_first():
+        _write_checksums(checkpoint, checksums)
 
 
 def is_whole(checkpoint: Path) -> bool:
-    # One process reads it for all, since it can be hundreds of gigabytes.
-    return any(gather_object([is_first() and _matches_checksums(checkpoint)]))
+    """Every process calls it."""
+    return all(gather_object([_matches_checksums(checkpoint)]))
 
 
 def _matches_checksums(checkpoint: Path) -> bool:
     try:
         checksums = json.loads((checkpoint / "checksums.json").read_bytes())
-        return all(_checksum(checkpoint / name) == checksum for name, checksum in checksums.items())
+        return all(_checksum(checkpoint / name) == checksums[name] for name in _own_share(list(checksums)))
     except (OSError, ValueError):
         return False
+
+
+def _names_in(checkpoint: Path) -> list[str]:
+    return [file.relative_to(checkpoint).as_posix() for file in files_in(checkpoint)]
+
+
+def _own_share(names: list[str]) -> list[str]:
+    return names[dist.get_rank() :: dist.get_world_size()] if dist.is_initialized() else names
+
+
+def _write_checksums(checkpoint: Path, checksums: list[tuple[str, int]]) -> None:
+    (checkpoint / "checksums.json").write_text(json.dumps(dict(sorted(checksums)), indent=2))
 
 
 def _checksum(file: Path) -> int:

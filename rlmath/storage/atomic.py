@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import filelock
@@ -23,14 +23,19 @@ def replace_file(file: Path, parts: Iterable[bytes]) -> None:
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yields a folder to fill, which takes the name `path` only once it is whole."""
+    with explain_failed_write(path), _published_as(path) as partial:
+        partial.mkdir(parents=True)
+        yield partial
+        for file in files_in(partial):
+            # safetensors makes its files private, whatever the umask. A hard link is another run's too.
+            if file.stat().st_nlink == 1:
+                file.chmod(partial.stat().st_mode & 0o666)
+
+
+@contextmanager
+def explain_failed_write(path: Path) -> Iterator[None]:
     try:
-        with _published_as(path) as partial:
-            partial.mkdir(parents=True)
-            yield partial
-            for file in files_in(partial):
-                # safetensors makes its files private, whatever the umask. A hard link is another run's too.
-                if file.stat().st_nlink == 1:
-                    file.chmod(partial.stat().st_mode & 0o666)
+        yield
     except (OSError, SafetensorError) as error:
         raise UserError(
             f"Cannot write {path}: {first_line(error)}. What was saved before is whole."
@@ -45,12 +50,12 @@ def _published_as(path: Path) -> Iterator[Path]:
     try:
         yield partial
         for written in [*partial.rglob("*"), partial]:
-            _sync(written)
+            sync(written)
         if path.is_dir() and partial.is_dir():
             # A rename cannot replace a folder that holds files.
             path.rename(old)
         partial.replace(path)
-        _sync(path.parent)
+        sync(path.parent)
     finally:
         if old.exists() and not path.exists():
             old.rename(path)
@@ -58,7 +63,7 @@ def _published_as(path: Path) -> Iterator[Path]:
         _remove(partial)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -104,11 +109,6 @@ def explain_full_disk(folder: Path) -> Iterator[None]:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise UserError(f"The disk is full. Make room, and run again to resume {folder}.") from error
-
-
-def shared_folder(path: Path, writes: bool) -> AbstractContextManager[Path]:
-    """For a save that every process takes part in, and only one writes."""
-    return atomic_folder(path) if writes else nullcontext(path)
 
 
 def discard_folder(folder: Path) -> None:

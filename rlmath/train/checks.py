@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rlmath.errors import UserError
 from rlmath.model.loading.source import ModelSource, resolve_model
+from rlmath.parallel.saving import saved_files
 from rlmath.recipe.schema import LoraSpec, Recipe, WarmStartSpec
 from rlmath.run.folder import RunFolder
 from rlmath.run.resume import resume_step
@@ -45,7 +46,7 @@ def check_run(recipe: Recipe) -> CheckedRun:
     pending = None if recipe.from_ or folder.warm_start.exists() else recipe.warm_start
     check_trackers(recipe)
     inputs = load_inputs(recipe, source, needs_warm_start=pending is not None)
-    if fork and inputs.objective.advantage is None and not (fork.checkpoint / "critic.safetensors").exists():
+    if fork and inputs.objective.advantage is None and not saved_files(fork.checkpoint, "critic"):
         raise UserError(
             f"from: {recipe.from_} has no critic for PPO to continue. "
             "Set model.path in place of from, to train a new one on its weights."

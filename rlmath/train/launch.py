@@ -1,24 +1,35 @@
 """A run from start to end: the checks, the warm start, and the loop."""
 
 import logging
+import math
 from contextlib import nullcontext
+from dataclasses import replace
 
 from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from rlmath.model.batch import Demonstration
 from rlmath.model.loading.source import ModelSource
 from rlmath.model.memory import Footprint, explain_out_of_memory
-from rlmath.model.policy import Policy, check_loadable, load_policy, load_sharded_policy, resolve_dtype
+from rlmath.model.policy import (
+    Policy,
+    check_loadable,
+    experts_in_a_layer,
+    load_policy,
+    load_sharded_policy,
+    resolve_dtype,
+)
+from rlmath.model.sharding import shares_in
 from rlmath.model.threads import threads_for
+from rlmath.parallel.grid import count_peers, processes_per_machine
 from rlmath.parallel.processes import check_same_weights, join_processes, wants_sharding
+from rlmath.parallel.saving import shared_folder
 from rlmath.recipe.schema import LoraSpec, Recipe
 from rlmath.rollout.interface import Group
 from rlmath.run.folder import RunFolder
 from rlmath.run.resume import keep_starting_model
 from rlmath.run.trackers import open_trackers
 from rlmath.run.user_code import keep_user_code
-from rlmath.storage.atomic import explain_full_disk, shared_folder
+from rlmath.storage.atomic import explain_full_disk
 from rlmath.train.checks import check_run, starting_model, warm_start_lora
 from rlmath.train.collecting.draws import GroupMaker
 from rlmath.train.loop import Loop
@@ -34,28 +45,27 @@ logger = logging.getLogger(__name__)
 )
 def launch(recipe: Recipe, make_group: GroupMaker = Group) -> None:
     shards = wants_sharding()
-    with explain_full_disk(recipe.out), join_processes() as state:
-        _run(
-            recipe,
-            init_device_mesh(state.device.type, (state.num_processes,)) if shards else None,
-            make_group,
-        )
+    with explain_full_disk(recipe.out), join_processes():
+        _run(recipe, shards, make_group)
 
 
-def _run(recipe: Recipe, mesh: DeviceMesh | None, make_group: GroupMaker) -> None:
+def _run(recipe: Recipe, shards: bool, make_group: GroupMaker) -> None:
     state, folder = PartialState(), RunFolder(recipe.out)
     dtype = resolve_dtype(recipe.model.dtype, state.device)
     run = check_run(recipe)
     done, source, pending, inputs = run.done, run.source, run.pending_warm_start, run.inputs
     holder = (run.fork and run.fork.parent) or folder
     is_from_another_run = source.manifest and not (holder.start.exists() or holder.warm_start.exists())
-    shards = mesh.size() if mesh else None
-    footprint = Footprint(recipe.algorithm.kl_coef > 0, inputs.objective.advantage is None, shards)
+    alone = Footprint()
+    if shards:
+        peers = count_peers(processes_per_machine(), experts_in_a_layer(source))
+        alone = Footprint(shards=state.num_processes, peers=peers)
+    footprint = replace(
+        alone, reference=recipe.algorithm.kl_coef > 0, critic=inputs.objective.advantage is None
+    )
     check_loadable(source, recipe.model.lora, dtype, state.device, footprint=footprint)
     if pending:
-        check_loadable(
-            source, warm_start_lora(recipe, source), dtype, state.device, footprint=Footprint(shards=shards)
-        )
+        check_loadable(source, warm_start_lora(recipe, source), dtype, state.device, footprint=alone)
     state.wait_for_everyone()
 
     is_main = state.is_main_process
@@ -87,27 +97,32 @@ def _run(recipe: Recipe, mesh: DeviceMesh | None, make_group: GroupMaker) -> Non
         )
         if pending:
             source = source.prompted_with(inputs.prompt_format)
-            _warm_start(recipe, source, inputs.warm_start_data, accelerator, display, mesh)
+            _warm_start(recipe, source, inputs.warm_start_data, accelerator, display, shards)
             # It holds the warm start's model, whose memory RL needs.
             accelerator.free_memory()
             state.wait_for_everyone()
             source = starting_model(recipe)
-        policy = _load(recipe, source.prompted_with(inputs.prompt_format), recipe.model.lora, mesh)
+        policy = _load(recipe, source.prompted_with(inputs.prompt_format), recipe.model.lora, shards)
         Loop(recipe, inputs, policy, accelerator, display, trackers, make_group).run(done)
         accelerator.wait_for_everyone()
     if is_main:
         print(final_report(folder, recipe))
 
 
-def _load(recipe: Recipe, source: ModelSource, lora: LoraSpec | None, mesh: DeviceMesh | None) -> Policy:
+def _load(recipe: Recipe, source: ModelSource, lora: LoraSpec | None, shards: bool) -> Policy:
     device = PartialState().device
     settings = source, lora, resolve_dtype(recipe.model.dtype, device), device
-    policy = load_sharded_policy(*settings, mesh) if mesh else load_policy(*settings)
+    policy = load_sharded_policy(*settings) if shards else load_policy(*settings)
     check_same_weights(policy.base_fingerprint)
     if recipe.learner.activation_checkpointing:
         policy.checkpoint_activations()
-    total, trained = policy.stock.num_parameters(), policy.stock.num_parameters(only_trainable=True)
-    how = f", sharded {mesh.size()} ways with FSDP2" if mesh else ""
+    parameters = dict(policy.stock.named_parameters())
+    sizes = {name: math.prod(s.shape) for name, s in shares_in(policy.stock, parameters.items()).items()}
+    total, trained = (
+        sum(sizes.values()),
+        sum(sizes[name] for name, p in parameters.items() if p.requires_grad),
+    )
+    how = f", sharded {PartialState().num_processes} ways with FSDP2" if shards else ""
     logger.info(
         f"Loaded {source.config.model_type} on {device}: {total:,} parameters, {trained:,} trainable{how}."
     )
@@ -120,10 +135,10 @@ def _warm_start(
     demonstrations: list[Demonstration],
     accelerator: Accelerator,
     display: Display,
-    mesh: DeviceMesh | None,
+    shards: bool,
 ) -> None:
     assert recipe.warm_start is not None
-    policy = _load(recipe, source, warm_start_lora(recipe, source), mesh)
+    policy = _load(recipe, source, warm_start_lora(recipe, source), shards)
     display.start_warm_start(recipe.warm_start.steps)
     warm_start(
         policy.network,
@@ -133,5 +148,5 @@ def _warm_start(
         accelerator,
         display.show_warm_start_step,
     )
-    with shared_folder(RunFolder(recipe.out).warm_start, accelerator.is_main_process) as partial:
+    with shared_folder(RunFolder(recipe.out).warm_start) as partial:
         policy.save(partial)

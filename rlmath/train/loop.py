@@ -12,12 +12,12 @@ from rlmath.evaluation.benchmarks import evaluate
 from rlmath.evaluation.results import write_results
 from rlmath.model.policy import Policy
 from rlmath.parallel.failures import failing_together
+from rlmath.parallel.saving import shared_folder
 from rlmath.recipe.schema import Recipe
 from rlmath.rollout.sampler import Sampler
 from rlmath.run.folder import Metrics, RunFolder
-from rlmath.run.resume import Provenance, data_fingerprint, seal, warn_of_another_prompt
+from rlmath.run.resume import Provenance, data_fingerprint, seal_together, warn_of_another_prompt
 from rlmath.run.trackers import Trackers
-from rlmath.storage.atomic import shared_folder
 from rlmath.train.collecting.draws import Deck, GroupMaker
 from rlmath.train.collecting.experience import Experience
 from rlmath.train.collecting.judging import Judge, Record
@@ -83,7 +83,7 @@ class Loop:
                 for step in range(done + 1, self.recipe.steps + 1):
                     self._take_step(step, first_batch)
                     first_batch = None
-        with shared_folder(self.folder.model, self.writes) as folder:
+        with shared_folder(self.folder.model) as folder:
             self.policy.save(folder)
 
     def _take_step(self, step: int, sampled: Experience | None) -> None:
@@ -171,7 +171,7 @@ class Loop:
             self.recorder.record(step, metrics)
 
     def _checkpoint_and_record(self, step: int, metrics: Metrics) -> None:
-        with shared_folder(self.folder.checkpoint(step), self.writes) as folder:
+        with shared_folder(self.folder.checkpoint(step)) as folder:
             with timed(metrics, "checkpoint"):
                 self._save_into(folder, step)
             # Before the checkpoint appears: resuming drops a row that is ahead, but cannot add one.
@@ -191,7 +191,7 @@ class Loop:
         self.collector.save(folder)
         if self.writes:
             self.provenance.write(folder, step, self.collector.deck.place_after(step))
-            seal(folder)
+        seal_together(folder)
 
     def _prune(self) -> None:
         if self.writes:

@@ -12,9 +12,10 @@ from accelerate.utils import gather_object
 
 from rlmath.errors import first_line
 from rlmath.parallel.failures import alert_others, failing_together, is_everywhere
+from rlmath.parallel.saving import shared_folder
 from rlmath.parallel.tensors import is_first
 from rlmath.run.folder import Metrics, RunFolder
-from rlmath.storage.atomic import atomic_folder, shared_folder
+from rlmath.storage.atomic import atomic_folder
 from rlmath.train.interrupts import Stopped
 
 _ROW = "step_metrics.json"
@@ -73,7 +74,7 @@ class Rescue:
     def _keep_step(self, error: BaseException) -> None:
         if self._unsaved and is_everywhere(error):
             step, metrics = self._unsaved
-            with shared_folder(self._folder.checkpoint(step), is_first()) as folder:
+            with shared_folder(self._folder.checkpoint(step)) as folder:
                 if is_first():
                     (folder / _ROW).write_text(json.dumps(metrics))
                 self._save_into(folder, step)

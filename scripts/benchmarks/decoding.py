@@ -38,7 +38,7 @@ def against_the_floor(setup: Setup) -> Iterator[Row]:
                 return
             skew_routers(network)
         for batch, context in ((setup.size(batch), setup.size(context)) for batch, context in sizes):
-            if _has_room(network, batch, context):
+            if has_room(network, batch, context):
                 yield compare_with_floor(network, batch, context, bandwidth) | {"routing": routing}
             else:
                 print(f"There is no room for a batch of {batch} at context {context}.")
@@ -61,7 +61,7 @@ def _a_tenth(experts: int) -> int:
     return max(1, round(experts / 10))
 
 
-def _has_room(network: Decoder, batch: int, context: int) -> bool:
+def has_room(network: Decoder, batch: int, context: int) -> bool:
     gc.collect()
     needed = bytes_per_sequence(network.memories) + context * bytes_per_token(network.memories)
     return batch * needed < 0.85 * free_memory(network.device)
@@ -100,7 +100,7 @@ def against_context(setup: Setup) -> Iterator[Row]:
         network = engine_view(setup.load(lora=None, layer_types=kinds))
         for batch in (1, setup.size(32)):
             for context in (64,) if setup.tiny else (2**power for power in range(10, 21, 2)):
-                if _has_room(network, batch, context):
+                if has_room(network, batch, context):
                     milliseconds = 1000 * time_step(network, batch, context).seconds
                     yield {"model": name, "batch": batch, "context": context, "step_ms": milliseconds}
         del network

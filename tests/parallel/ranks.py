@@ -1,9 +1,10 @@
-"""What each rank runs for test_processes.py. One launch serves every case, since importing is slow."""
+"""What each rank runs for the tests here. One launch serves every case, since importing is slow."""
 
 import atexit
 import faulthandler
 import json
 import os
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -12,11 +13,11 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
-from torch.distributed.tensor import DTensor
 
 from rlmath.cli import app
 from rlmath.errors import UserError
-from rlmath.rollout.engine import DecodingEngine
+from rlmath.parallel.tensors import local
+from rlmath.rollout.runner import Runner
 from rlmath.train import train
 from rlmath.train.learning.learner import Learner
 from rlmath.train.learning.trainee import Trainee
@@ -24,8 +25,8 @@ from rlmath.train.learning.trainee import Trainee
 
 def observed_train(recipe, overrides):
     """Also leaves, in the run folder, each trainee's first gradient and what this rank held and ran."""
-    gradients, seen = {}, {"passes": [], "elements": {}, "broadcast": [], "decodes": Counter()}
-    decode = DecodingEngine.step
+    gradients, seen = {}, {"passes": [], "rows": {}, "starts": {}, "broadcast": [], "decodes": Counter()}
+    decode = Runner.step
     accumulate, update, broadcast = Trainee.accumulate, Learner.update, dist._broadcast_coalesced
 
     def watch_broadcast(group, tensors, *settings):
@@ -33,38 +34,37 @@ def observed_train(recipe, overrides):
         seen["broadcast"].append(sum(tensor.numel() for tensor in tensors))
         broadcast(group, tensors, *settings)
 
-    def watch_decode(self):
-        # Evals are left out. They have one problem, and so fewer rows.
-        if self.runner.max_rows > 2:
-            seen["decodes"][self.version] += 1
-        return decode(self)
+    def watch_decode(self, *inputs, **settings):
+        seen["decodes"][len(seen["passes"])] += 1
+        return decode(self, *inputs, **settings)
 
     def watch_accumulate(self, jobs):
         seen["passes"].append(len(jobs))
         accumulate(self, jobs)
-        for name, parameter in self.parameters.items():
-            grad = parameter.grad
-            gradients.setdefault(name, (grad.full_tensor() if isinstance(grad, DTensor) else grad).clone())
+        for name, share in self.shares.items():
+            gradients.setdefault(name, local(self.parameters[name].grad).clone())
+            seen["starts"][name] = share.start if share.is_split else None
 
     def watch_update(self, examples, step):
         metrics = update(self, examples, step)
+        trained, moments = self.trainee.parameters, self.trainee.optimizer.state
+        everything = [*self.network.named_parameters(), *self.network.named_buffers()]
         parts = {
-            "policy": self.trainee.parameters.values(),
-            "optimizer": [state["exp_avg"] for state in self.trainee.optimizer.state.values()],
-            "critic": self.critic.trainee.parameters.values() if self.critic else [],
+            "policy": trained,
+            "optimizer": {name: moments[p]["exp_avg"] for name, p in trained.items() if p in moments},
+            "critic": self.critic.trainee.parameters if self.critic else {},
+            "reference": {name: self.reference.get_parameter(name) for name in trained if self.reference},
+            "experts": {name: t for name, t in everything if re.search(r"\.experts\..*(proj|scale)$", name)},
         }
-        if self.reference:
-            parts["reference"] = [self.reference.get_parameter(name) for name in self.trainee.parameters]
-        seen["elements"] = {
-            part: sum((t.to_local() if isinstance(t, DTensor) else t).numel() for t in tensors)
-            for part, tensors in parts.items()
+        seen["rows"] = {
+            part: {name: len(local(t)) for name, t in each.items()} for part, each in parts.items()
         }
         return metrics
 
     with (
         patch.object(Trainee, "accumulate", watch_accumulate),
         patch.object(Learner, "update", watch_update),
-        patch.object(DecodingEngine, "step", watch_decode),
+        patch.object(Runner, "step", watch_decode),
         patch.object(dist, "_broadcast_coalesced", watch_broadcast),
     ):
         folder = train(recipe, overrides)

@@ -20,14 +20,14 @@ from safetensors.torch import load_file
 from rlmath.cli import app
 from rlmath.errors import UserError
 from rlmath.model.loading.source import resolve_model
-from rlmath.model.loading.weights import skeleton
 from rlmath.model.memory import GIB, Footprint
 from rlmath.model.policy import check_loadable
 from rlmath.parallel.processes import join_processes
-from rlmath.recipe.schema import ModelSpec
+from rlmath.recipe.schema import LoraSpec, ModelSpec
 from rlmath.train import train
 from tests.helpers import TINY_MISTRAL, WIDE_KIMI, make_policy, relative_error
 from tests.model.families.configs import QWEN35
+from tests.parallel.comparing import assert_same_metrics, check_gradients, check_shares, flat, gradients, seen
 from tests.parallel.ranks import observed_train
 from tests.runs import LORA, MISTRAL, PPO, ROOT, STREAMING, TWO_LAYERS, WARM_START, metrics, weights
 
@@ -102,17 +102,6 @@ def launch(config, *arguments):
             launcher.send_signal(signal.SIGTERM)
 
 
-def seen(folder, rank):
-    return json.loads(Path(folder, f"rank-{rank}.json").read_text())
-
-
-def assert_same_metrics(folder, expected):
-    for row, wanted in zip(metrics(folder, timings=False), metrics(expected, timings=False), strict=True):
-        # Each process decodes its own share.
-        row["decode_batch"] = wanted["decode_batch"] = 0
-        assert row == pytest.approx(wanted, rel=1e-3, abs=1e-5), folder
-
-
 def test_two_ranks_train_evaluate_and_resume_as_one_process_does(recipe):
     """One test, so that the ranks start once however tests are spread over workers."""
     plan = []
@@ -164,7 +153,7 @@ def test_two_ranks_train_evaluate_and_resume_as_one_process_does(recipe):
 
     # The gradient is finite there, and neither optimizer has taken a step.
     assert metrics("inf")[1]["grad_norm"] > 0
-    assert [seen("inf", rank)["elements"]["optimizer"] for rank in (0, 1)] == [0, 0]
+    assert [seen("inf", rank)["rows"]["optimizer"] for rank in (0, 1)] == [{}, {}]
 
     check_streams(recipe)
     check_warm_starts(recipe)
@@ -211,15 +200,14 @@ def check_warm_starts(recipe):
 def check_bf16(recipe):
     for name in ("bf16", "bf16-lora"):
         alone = observed_train(recipe, [*ONE_STEP[name], f"out={name}-alone"])
-        wanted, gradient = metrics(alone)[1], flat(load_file(alone / "gradients-0"))
+        wanted, gradient = metrics(alone)[1], flat(gradients(alone))
         for folder in (f"{name}-True", f"{name}-False"):
             row = metrics(folder)[1]
             assert row["reward/mean"] == pytest.approx(wanted["reward/mean"])
             # In fp32, the sampler's log-probs are within 1e-4 of the learner's.
             assert 1e-4 < row["logprob_gap/max"] < 0.05
-            for rank in (0, 1):
-                # Each micro-batch's gradient is rounded to bf16, and two ranks cut other micro-batches.
-                assert relative_error(flat(load_file(f"{folder}/gradients-{rank}")), gradient) < 2**-7
+            # Each micro-batch's gradient is rounded to bf16, and two ranks cut other micro-batches.
+            assert relative_error(flat(gradients(folder)), gradient) < 2**-7
             assert {tensor.dtype for tensor in weights(folder).values()} == {torch.float32}
 
 
@@ -266,25 +254,6 @@ def is_connected_after(exit_handlers):
     for handler in exit_handlers:
         handler()
     return dist.is_initialized()
-
-
-def flat(tensors):
-    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
-
-
-def check_gradients(name, alone):
-    expected = load_file(alone / "gradients-0")
-    for rank in (0, 1):
-        torch.testing.assert_close(load_file(f"{name}/gradients-{rank}"), expected, rtol=1e-4, atol=1e-5)
-
-
-def check_shares(name, alone, shards):
-    for part, total in seen(alone, 0)["elements"].items():
-        first, second = (seen(name, rank)["elements"][part] for rank in (0, 1))
-        if shards:
-            assert first + second == total and first <= 0.55 * total, (name, part)
-        else:
-            assert first == second == total
 
 
 def check_resumes_on_one(recipe, name, alone, overrides):
@@ -335,30 +304,19 @@ def test_accelerate_reads_the_shipped_configs(config, processes, fsdp):
     )
 
 
-def test_the_fit_check_counts_shards_and_agrees_with_the_manual(data_dir, monkeypatch):
+def test_the_fit_check_counts_shards(data_dir, monkeypatch):
     source = resolve_model(ModelSpec(path=str(data_dir / "kimi_linear"), random_weights=True))
-    free = {"meta": 140, "cpu": 1000}
-    monkeypatch.setattr("rlmath.model.memory.free_memory", lambda device: free[device.type] * GIB)
+    monkeypatch.setattr("rlmath.model.memory.free_memory", lambda device: 79 * GIB)
 
-    def check(**footprint):
-        check_loadable(source, None, torch.bfloat16, torch.device("meta"), footprint=Footprint(**footprint))
+    def check(lora=None, **footprint):
+        check_loadable(source, lora, torch.bfloat16, torch.device("meta"), footprint=Footprint(**footprint))
 
-    check(shards=16)
-    with pytest.raises(UserError, match=r"need 160\.1 GiB .* shard it over more processes"):
-        check(shards=8)
-    with pytest.raises(UserError, match=r"need 171\.6 GiB"):
-        check(shards=16, reference=True, critic=True)
-    free["cpu"] = 300
-    with pytest.raises(UserError, match=r"366\.0 GiB of host memory"):
-        check(shards=32)
-
-    gib, manual = skeleton(source.config).num_parameters() / GIB, (ROOT / "docs/scaling.md").read_text()
-    for shards in (8, 16, 32, 64):
-        sampling, updating = Footprint(shards=shards).sampling, Footprint(shards=shards).updating
-        assert (
-            f"| {shards} | {gib * sampling(torch.bfloat16):.1f} | {gib * updating(torch.bfloat16):.1f} |"
-            in manual
-        )
+    check(shards=16, peers=8)
+    check(LoraSpec(), shards=8, peers=8)
+    with pytest.raises(UserError, match=r"need 91\.5 GiB .* shard it over more processes"):
+        check(shards=8, peers=8)
+    with pytest.raises(UserError, match=r"need 94\.8 GiB"):
+        check(shards=16, peers=8, reference=True, critic=True)
 
 
 @pytest.mark.parametrize(

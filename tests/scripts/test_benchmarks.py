@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import decoding, learning, long_tail, parity, profiles, steps, streaming
+from benchmarks import decoding, learning, long_tail, one_rank, parity, profiles, steps, streaming
 from benchmarks.setup import Setup
 from rlmath.rollout.interface import Request
 from rlmath.rollout.sampler import Sampler
@@ -77,3 +77,11 @@ def test_the_streaming_benchmark_keeps_more_in_flight_than_one_step_has():
     (streamed,), (waiting,) = streaming.long(TINY), streaming.long_without_lag(TINY)
     assert waiting["decode_batch"] < TINY.size(steps.PROMPTS) * steps.SAMPLES < streamed["decode_batch"]
     assert waiting["lag_max"] == 0 < streamed["lag_max"] <= streamed["max_lag"]
+
+
+def test_one_rank_of_many_learns_from_rollouts_at_the_limit_with_the_others_stood_in_for(monkeypatch):
+    # As at the released shape, weights are drawn a stack at a time.
+    monkeypatch.setattr("rlmath.model.loading.weights.PORTABLE_PARAMETERS", 0)
+    first, second, *decoding_rows = one_rank.full_of_16(TINY)
+    assert first["longest"] == TINY.size(8192) and 0 < second["grad_norm"] < 10
+    assert len(decoding_rows) == 3

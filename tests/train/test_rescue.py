@@ -116,7 +116,7 @@ def test_weights_from_the_middle_of_an_update_are_never_saved(recipe, monkeypatc
 
 def test_a_failed_save_does_not_hide_the_first_error(recipe, monkeypatch):
     monkeypatch.setenv("FAULT", "1:raise")
-    monkeypatch.setattr(loop, "seal", raising(OSError("no room")))
+    monkeypatch.setattr(loop, "seal_together", raising(OSError("no room")))
     with pytest.raises(UserError, match=r"(?s)ZeroDivisionError.*could not be saved.*no room"):
         train(recipe, SETTINGS)
     assert saved_steps() == [] and len(failed_batch(2)) == 12

@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from rlmath.kernels.experts import apply_experts
 from rlmath.kernels.experts_step import experts_step
 from rlmath.kernels.group_bias import group_bias
+from rlmath.kernels.held_experts import held_step
 from rlmath.kernels.router_product import multiply_terms, router_logits, router_terms
 from rlmath.kernels.routing import Rule, route
 from rlmath.kernels.swiglu_step import swiglu_step
 from rlmath.model.experts import matrices
 from rlmath.model.experts.format import stack_shape
+from rlmath.model.experts.split import SplitExperts
 from rlmath.model.layers.activations import Activations
 from rlmath.model.layers.projection import StepWeights, project, project_each
 
@@ -62,7 +64,7 @@ class MoE(nn.Module):
         logits = router_logits(x, self.gate.weight)
         chosen, weights = route(logits, self._bias(logits), self.rule, replayed)
         # The routed experts go last: recomputing the layer then stops short of their second product.
-        return self._shared(x) + apply_experts(x, chosen, weights, *matrices(self.experts)), chosen
+        return self._shared(x) + self._routed(x, chosen, weights), chosen
 
     def make_step(self, fused: StepWeights) -> FeedForwardStep:
         shared, (gate_up, down) = self._make_shared_step(fused), matrices(self.experts)
@@ -72,7 +74,23 @@ class MoE(nn.Module):
             logits = multiply_terms(x, terms)
             return experts_step(x, logits, self._bias(logits), self.rule, gate_up, down, shared(x))
 
-        return step
+        def step_among_peers(x: Tensor) -> tuple[Tensor, Tensor]:
+            """Every peer routes all the tokens, which is quicker than sending their routes too."""
+            peers, held = self.experts.peers, self.experts.held
+            tokens, own = peers.gather(x), peers.share(peers.size * len(x))
+            logits = multiply_terms(tokens, terms)
+            extra = F.pad(shared(x), (0, 0, own.start, len(tokens) - own.stop))
+            parts, chosen = held_step(
+                tokens, logits, self._bias(logits), self.rule, held, gate_up, down, extra
+            )
+            return peers.sum_back(parts), chosen[own.start : own.stop]
+
+        return step_among_peers if isinstance(self.experts, SplitExperts) else step
+
+    def _routed(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        if isinstance(self.experts, SplitExperts):
+            return self.experts(x, chosen, weights)
+        return apply_experts(x, chosen, weights, *matrices(self.experts))
 
     def _bias(self, logits: Tensor) -> Tensor:
         """What is added to the scores for the choice alone."""

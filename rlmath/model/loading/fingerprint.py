@@ -29,5 +29,5 @@ def fingerprint(model: PreTrainedModel) -> str:
         if family and owner in experts:
             sample = getattr(experts[owner], f"{stack}_sample", sample[-1])
             sample = quantize(sample.bfloat16())[0] if family.rounds_fingerprint else sample
-        samples.append(sample.flatten()[-SAMPLED:].bfloat16().float())
-    return hashlib.sha256(torch.cat(samples).cpu().numpy().tobytes()).hexdigest()[:16]
+        samples.append(sample.flatten()[-SAMPLED:].bfloat16().float().cpu())
+    return hashlib.sha256(torch.cat(samples).numpy().tobytes()).hexdigest()[:16]

@@ -1,6 +1,8 @@
-"""Gives a model its experts a stack at a time, where they are or become packed."""
+"""Gives a model its experts a stack at a time, where they are or become packed, or are split."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +12,12 @@ from transformers import PreTrainedModel
 from rlmath.kernels.experts import Stored
 from rlmath.model.experts import routed_experts
 from rlmath.model.experts.format import STACKS, ExpertFormat
+from rlmath.model.experts.split import SplitExperts
 from rlmath.model.loading.fingerprint import keep_sample
+from rlmath.parallel.peers import Peers
 
-StackReader = Callable[[str, Tensor], Stored]
-"""From a stack's name in the model, and a tensor of its shape, to its weights on their device."""
+StackReader = Callable[[str, Tensor, slice], Stored]
+"""From a stack's name in the model, a tensor of its shape, and some of its experts, to their weights."""
 
 
 def without_experts(stock_class: Any) -> type[PreTrainedModel]:
@@ -35,20 +39,23 @@ def without_experts(stock_class: Any) -> type[PreTrainedModel]:
     return WithoutExperts
 
 
-def add_experts(
-    model: PreTrainedModel,
-    shapes: PreTrainedModel,
-    target: ExpertFormat,
-    read: StackReader,
-    dtype: torch.dtype,
-) -> None:
-    """`shapes` is the whole model on the meta device. Its experts are filled, and move to `model`."""
-    for name, experts in routed_experts(shapes).items():
-        for stack in STACKS:
-            given = read(f"{name}.{stack}", getattr(experts, stack))
-            keep_sample(experts, stack, given)
-            target.store(experts, stack, given, dtype)
-            del given
-        experts.format, experts.config = target, model.config
-        model.set_submodule(name, experts)
-    model.__class__ = type(shapes)
+@dataclass(frozen=True)
+class ExpertLoader:
+    target: ExpertFormat
+    dtype: torch.dtype
+    device: torch.device
+    peers: Peers | None = None
+    """If given, only this process's share of the experts is read."""
+
+    def add_experts(self, model: PreTrainedModel, shapes: PreTrainedModel, read: StackReader) -> None:
+        """`shapes` is the whole model on the meta device."""
+        for name, stock in routed_experts(shapes).items():
+            experts = SplitExperts(stock, self.peers) if self.peers else stock
+            held = self.peers.share(stock.num_experts) if self.peers else range(stock.num_experts)
+            experts.format, experts.config = self.target, model.config
+            for stack in STACKS:
+                read_some = partial(read, f"{name}.{stack}", getattr(stock, stack))
+                keep_sample(experts, stack, read_some(slice(-1, None)))
+                self.target.store(experts, stack, read_some(slice(held.start, held.stop)), self.dtype)
+            model.set_submodule(name, experts)
+        model.__class__ = type(shapes)

@@ -25,8 +25,9 @@ from rlmath.model.families.layout import ReleaseLayout
 from rlmath.model.loading import compressed
 from rlmath.model.loading.compressed import PACKED, SCALE, SHAPE
 from rlmath.model.loading.untrained import Untrained
+from rlmath.parallel.saving import SHARD_BYTES
 
-SHARD_BYTES = 5 * 10**9
+ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -38,17 +39,18 @@ class TensorReader:
     config: PreTrainedConfig
     device: torch.device
 
-    def tensor(self, name: str, like: Tensor) -> Tensor:
+    def tensor(self, name: str, like: Tensor, rows: slice = ALL) -> Tensor:
+        """Of a stack of experts, `rows` may choose some, and the others are not read."""
         for whole in (name, self.layout.name(name, self.config)):
             if whole in self.holders:
-                return self._stored(whole, like.shape)
-        return torch.cat([self._wide(*part) for part in self._parts(name, like)]).view(like.shape)
+                return self._stored(whole, like.shape, rows)
+        return torch.cat([self._wide(*part) for part in self._parts(name, like, rows)]).view(like[rows].shape)
 
-    def stack(self, name: str, like: Tensor) -> Stored:
+    def stack(self, name: str, like: Tensor, rows: slice = ALL) -> Stored:
         """Experts that are saved in 4 bits stay so, with the very levels and scales that they have."""
         if not self.is_packed(name, like):
-            return Matrices(self.tensor(name, like))
-        parts, packed = self._parts(name, like), []
+            return Matrices(self.tensor(name, like, rows))
+        parts, like, packed = self._parts(name, like, rows), like[rows], []
         each = len(parts) // len(like)
         for some in few_at_a_time(len(like)):
             read = [self._levels(*part) for part in parts[each * some.start : each * some.stop]]
@@ -61,8 +63,12 @@ class TensorReader:
     def is_packed(self, name: str, like: Tensor) -> bool:
         return all(part + PACKED in self.holders for part, _ in self._parts(name, like))
 
-    def _parts(self, name: str, like: Tensor) -> list[tuple[str, Tensor]]:
-        return list(self.layout.parts(name, like, self.config))
+    def _parts(self, name: str, like: Tensor, rows: slice = ALL) -> list[tuple[str, Tensor]]:
+        parts = list(self.layout.parts(name, like, self.config))
+        if rows == ALL:
+            return parts
+        each, chosen = len(parts) // len(like), range(len(like))[rows]
+        return parts[each * chosen.start : each * chosen.stop]
 
     def _wide(self, name: str, like: Tensor) -> Tensor:
         if name + PACKED in self.holders:
@@ -74,13 +80,13 @@ class TensorReader:
         levels = compressed.levels_from_words(self._stored(name + PACKED, (outputs, inputs // 8)))
         return levels, self._stored(name + SCALE, (outputs, inputs // GROUP))
 
-    def _stored(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _stored(self, name: str, shape: tuple[int, ...], rows: slice = ALL) -> Tensor:
         if name not in self.holders:
             raise ValueError(f"its safetensors files lack {name}.")
         tensor = self.holders[name].get_tensor(name)
         if tensor.shape != shape:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, not {list(shape)}.")
-        return tensor.to(self.device)
+        return tensor[rows].to(self.device)
 
 
 @contextmanager

@@ -1,17 +1,21 @@
 """Gives a Transformers model its weights: loaded, or drawn from a seed."""
 
 import copy
+import functools
+import json
+from dataclasses import replace
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from rlmath.errors import UserError
 from rlmath.kernels.fp8 import Matrices
-from rlmath.model.loading.packed_experts import add_experts, without_experts
+from rlmath.model.loading.packed_experts import ExpertLoader, without_experts
 from rlmath.model.loading.released import tensors_in
-from rlmath.model.loading.source import ModelSource, reading
+from rlmath.model.loading.source import ModelSource, find_file, reading
 
 # Up to this size, random weights are drawn on the CPU, so that a seed means the same on every machine.
 PORTABLE_PARAMETERS = 10**9
@@ -37,11 +41,38 @@ def _config_to_build(source: ModelSource) -> PreTrainedConfig:
     return source.config.get_text_config() if source.family else source.config
 
 
-def materialize(source: ModelSource, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+def stored_dtype(source: ModelSource) -> torch.dtype:
+    """One that rounds no weight. Loaded in it on the CPU, most of them stay mapped from their files."""
+    if (weights := source.weights) is None:
+        return torch.float32
+    family, kinds = source.family, set()
+    # `materialize` reads these again, as they are.
+    read_again = family.fp32_weights if family and family.layout else ()
+    with reading("weights", weights):
+        index = find_file(weights, "model.safetensors.index.json", source.revision)
+        names = (
+            json.loads(Path(index).read_bytes())["weight_map"].values() if index else ["model.safetensors"]
+        )
+        for path in filter(None, (find_file(weights, name, source.revision) for name in set(names))):
+            with safe_open(path, "pt") as file:
+                kinds |= {
+                    file.get_slice(name).get_dtype()
+                    for name in file.offset_keys()
+                    if not name.endswith(read_again)
+                }
+    floats = {kind for kind in kinds if "F" in kind}
+    return torch.bfloat16 if floats == {"BF16"} else torch.float16 if floats == {"F16"} else torch.float32
+
+
+def materialize(
+    source: ModelSource, dtype: torch.dtype, device: torch.device, experts: ExpertLoader | None = None
+) -> PreTrainedModel:
+    """With `experts`, Transformers loads everything but the routed experts."""
+    if experts is None and (source.experts.is_packed or (source.weights and source.saved_experts.is_packed)):
+        experts = ExpertLoader(source.experts, dtype, device)
     if source.weights is None:
-        return _draw(source, dtype, device)
-    packs = source.experts.is_packed or source.saved_experts.is_packed
-    loader = without_experts(type(skeleton(source.config))) if packs else AutoModelForCausalLM
+        return _draw(source, dtype, device, experts)
+    loader = without_experts(type(skeleton(source.config))) if experts else AutoModelForCausalLM
     config = _config_to_build(source)
     with reading("weights", source.weights):
         model, report = loader.from_pretrained(
@@ -65,7 +96,7 @@ def materialize(source: ModelSource, dtype: torch.dtype, device: torch.device) -
         )
     missing = set(report["missing_keys"])
     folder = Path(cached_file(source.weights, "config.json", revision=source.revision)).parent
-    if (family := source.family) and family.layout and (packs or any(folder.glob("model*.safetensors"))):
+    if (family := source.family) and family.layout and (experts or any(folder.glob("model*.safetensors"))):
         with reading("weights", source.weights), tensors_in(folder, family.layout, config, device) as read:
             for name, parameter in model.named_parameters():
                 is_exact = name.endswith(family.fp32_weights)
@@ -76,8 +107,10 @@ def materialize(source: ModelSource, dtype: torch.dtype, device: torch.device) -
                 # Transformers rounds some of these on the way in.
                 elif name not in missing and is_exact and parameter.dtype != torch.float32:
                     parameter.data = read.tensor(name, parameter).float()
-            if packs and not missing:
-                add_experts(model, skeleton(source.config), source.experts, read.stack, dtype)
+            if experts and not missing:
+                experts.add_experts(
+                    model, skeleton(source.config), replace(read, device=experts.device).stack
+                )
     if missing:
         raise UserError(
             f"{source.weights} lacks {len(missing)} of the model's tensors, such as {min(missing)}."
@@ -85,14 +118,16 @@ def materialize(source: ModelSource, dtype: torch.dtype, device: torch.device) -
     return model
 
 
-def _draw(source: ModelSource, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+def _draw(
+    source: ModelSource, dtype: torch.dtype, device: torch.device, experts: ExpertLoader | None
+) -> PreTrainedModel:
     config = _config_to_build(source)
     torch.manual_seed(source.seed)
     shapes = skeleton(config)
     portable = shapes.num_parameters() <= PORTABLE_PARAMETERS
     if portable:
         model = _from_config(config, torch.float32, "cpu")
-    elif source.experts.is_packed:
+    elif experts:
         with torch.device("meta"):
             model = without_experts(type(shapes))(copy.deepcopy(config))
         model.to_empty(device=device).initialize_weights()
@@ -103,14 +138,19 @@ def _draw(source: ModelSource, dtype: torch.dtype, device: torch.device) -> PreT
     in_fp32 = source.family.fp32_weights if source.family else ()
     for name, parameter in model.named_parameters():
         parameter.data = parameter.data.to(torch.float32 if name.endswith(in_fp32) else dtype)
-    if source.experts.is_packed:
+    if experts:
         drawn = model.state_dict()
 
-        def wide(name: str, like: torch.Tensor) -> Matrices:
+        @functools.lru_cache(maxsize=1)
+        def stack(name: str, shape: torch.Size) -> torch.Tensor:
+            """Whole, so that a seed draws the same for any number of processes."""
             if portable:
-                return Matrices(drawn[name].to(device))
-            weights = torch.empty_like(like, dtype=dtype, device=device)
-            return Matrices(weights.normal_(std=config.initializer_range))
+                return drawn[name]
+            return torch.empty(shape, dtype=dtype, device=device).normal_(std=config.initializer_range)
 
-        add_experts(model, shapes, source.experts, wide, dtype)
+        experts.add_experts(
+            model,
+            shapes,
+            lambda name, like, rows: Matrices(stack(name, like.shape)[rows].to(device, copy=True)),
+        )
     return model.to(device)

@@ -122,14 +122,16 @@ class StreamCollector(Collector):
 
     def _decode(self, engine: RolloutEngine, step: int) -> None:
         """Alone, until a group has finished. Among others, until it is time to ask them again."""
-        self.sampler.watch(0)
         finished: list[Group] = []
         if PartialState().num_processes == 1:
+            self.sampler.watch(0)
             while engine.is_busy and not finished:
                 finished = engine.step()
         else:
             for _ in range(DECODES_BETWEEN_POLLS if self.sampler.decodes else 1):
                 finished += engine.step()
+            # Not before the steps, in which the others may need this process.
+            self.sampler.watch(0)
         self._start_scoring(finished, step)
 
     def _start_scoring(self, groups: list[Group], step: int) -> None:

@@ -17,11 +17,11 @@ from rlmath.model.loading.source import reading
 from rlmath.model.network import Network
 from rlmath.model.sharding import Sharding
 from rlmath.model.value import ValueNetwork
-from rlmath.parallel.tensors import fill
+from rlmath.parallel.saving import save_shares
 from rlmath.recipe.schema import Recipe
 from rlmath.run.folder import Metrics
 from rlmath.train.learning.batching import Batcher, Example, MicroBatch
-from rlmath.train.learning.trainee import Trainee, save_tensors, schedule
+from rlmath.train.learning.trainee import Trainee, schedule
 
 
 class Critic:
@@ -29,7 +29,7 @@ class Critic:
         self, policy: Network, recipe: Recipe, accelerator: Accelerator, sharding: Sharding | None
     ) -> None:
         self.recipe, self.spec, self.batcher = recipe, recipe.algorithm.critic, Batcher(policy, recipe)
-        self.network = sharding.copy(ValueNetwork, "body.") if sharding else ValueNetwork(policy)
+        self.network = sharding.copy(ValueNetwork, "body") if sharding else ValueNetwork(policy)
         self.trainee = Trainee(self.network, recipe.optimizer, accelerator)
 
     def assign_advantages(self, examples: Sequence[Example]) -> Metrics:
@@ -74,15 +74,15 @@ class Critic:
         return loss
 
     def save(self, folder: Path) -> None:
-        save_tensors(self.trainee.parameters, folder / "critic.safetensors")
-        self.trainee.save_optimizer(folder / "critic_optimizer.safetensors")
+        save_shares(self.trainee.shares, folder, "critic")
+        self.trainee.save_optimizer(folder, "critic_optimizer")
 
     def restore(self, folder: Path) -> None:
         with reading("critic", str(folder)):
-            tensors = self.trainee.read_tensors(folder / "critic.safetensors")
-            for name, parameter in self.trainee.parameters.items():
-                fill(parameter, tensors[name])
-        self.trainee.restore_optimizer(folder / "critic_optimizer.safetensors")
+            tensors = self.trainee.read_tensors(folder, "critic")
+            for name, share in self.trainee.shares.items():
+                share.fill(tensors[name])
+        self.trainee.restore_optimizer(folder, "critic_optimizer")
 
 
 def _moments(arrays: Sequence[np.ndarray]) -> tuple[float, float]:

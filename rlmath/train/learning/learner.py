@@ -182,15 +182,15 @@ class Learner:
         return [partial(loss, indices) for indices in splits]
 
     def save(self, folder: Path) -> None:
-        """Every process calls it, and the first writes."""
-        self.trainee.save_optimizer(folder / "optimizer.safetensors")
+        """Every process calls it."""
+        self.trainee.save_optimizer(folder, "optimizer")
         if self.accelerator.is_main_process:
             (folder / "control.json").write_text(json.dumps(dataclasses.asdict(self.caution)))
         if self.critic is not None:
             self.critic.save(folder)
 
     def restore(self, folder: Path) -> None:
-        self.trainee.restore_optimizer(folder / "optimizer.safetensors")
+        self.trainee.restore_optimizer(folder, "optimizer")
         with reading("controller", str(folder)):
             self.caution = Caution(**json.loads((folder / "control.json").read_text()))
         if self.critic is not None:

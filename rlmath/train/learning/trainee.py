@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -11,16 +11,17 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from rlmath.errors import UserError
 from rlmath.model.batch import Batch, Demonstration
 from rlmath.model.loading.source import reading
 from rlmath.model.memory import ADAM
-from rlmath.parallel.tensors import fill, gather_on_first, is_first, is_sharded, whole
+from rlmath.model.sharding import shares_in
+from rlmath.parallel.saving import save_shares, saved_tensors
+from rlmath.parallel.tensors import Share, is_sharded, local
 from rlmath.recipe.schema import OptimizerSpec
+from rlmath.train.learning.gradients import ShardedGradients
 
 logger = logging.getLogger(__name__)
 
@@ -42,13 +43,6 @@ def _no_loss(batch: Batch, model: nn.Module) -> Tensor:
     return 0 * (output if isinstance(output, Tensor) else output.logprobs).sum()
 
 
-def save_tensors(tensors: Mapping[str, Tensor], file: Path) -> None:
-    """Every process calls it, and the first writes."""
-    gathered = gather_on_first(tensors)
-    if is_first():
-        save_file(gathered, file)
-
-
 def schedule(spec: OptimizerSpec, step: int, steps: int) -> float:
     """The share of the peak learning rate. Steps count from 1."""
     if step <= spec.warmup_steps:
@@ -59,11 +53,15 @@ def schedule(spec: OptimizerSpec, step: int, steps: int) -> float:
 
 class Trainee:
     def __init__(self, module: nn.Module, spec: OptimizerSpec, accelerator: Accelerator) -> None:
-        self.spec, self.accelerator = spec, accelerator
+        self.module, self.spec, self.accelerator = module, spec, accelerator
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        optimizer = torch.optim.AdamW(
-            self.parameters.values(), betas=spec.betas, weight_decay=spec.weight_decay, fused=True
-        )
+        self.sharded = ShardedGradients(module) if is_sharded(module) else None
+        # A fused step takes only tensors that are split in one way.
+        by_mesh: dict[object, list[Tensor]] = {}
+        for parameter in self.parameters.values():
+            by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+        groups = [{"params": group} for group in by_mesh.values()]
+        optimizer = torch.optim.AdamW(groups, betas=spec.betas, weight_decay=spec.weight_decay, fused=True)
         # Each process has loaded the frozen weights itself, with their scales. Not every backend sends FP8.
         frozen = [name for name, p in module.named_parameters() if not p.requires_grad]
         frozen += [name for name, _ in module.named_buffers() if ".experts." in name]
@@ -73,10 +71,13 @@ class Trainee:
         self._losses: list[Tensor] = []
 
     @property
+    def shares(self) -> dict[str, Share]:
+        return shares_in(self.module, self.parameters.items())
+
+    @property
     def unallocated_bytes(self) -> int:
         """Adam makes its moments in its first step."""
-        local = (p.to_local() if isinstance(p, DTensor) else p for p in self.parameters.values())
-        return 0 if self.optimizer.state else ADAM * sum(p.numel() for p in local)
+        return 0 if self.optimizer.state else ADAM * sum(local(p).numel() for p in self.parameters.values())
 
     def accumulate(self, jobs: Sequence[Job]) -> None:
         """A process with no jobs still takes part, with a gradient of zero."""
@@ -89,6 +90,8 @@ class Trainee:
                 # Both average over processes what should be summed.
                 self.accelerator.backward(loss * self.accelerator.num_processes)
             self._losses.append(loss.detach())
+        if self.sharded:
+            self.sharded.average()
 
     def discard(self) -> None:
         """Forgets what has been accumulated."""
@@ -99,7 +102,10 @@ class Trainee:
         """Returns the gradient's norm before clipping, which is the same on every process."""
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
-        norm = whole(nn.utils.clip_grad_norm_(self.parameters.values(), self.spec.max_grad_norm)).item()
+        clip = (
+            self.sharded.clip if self.sharded else partial(nn.utils.clip_grad_norm_, self.parameters.values())
+        )
+        norm = clip(self.spec.max_grad_norm).item()
         loss = self.accelerator.reduce(torch.stack(self._losses).sum().float(), "sum").item()
         self._skipped = 0 if math.isfinite(norm) and math.isfinite(loss) else self._skipped + 1
         if self._skipped == MAX_SKIPPED_IN_A_ROW:
@@ -115,21 +121,30 @@ class Trainee:
         self.discard()
         return norm
 
-    def save_optimizer(self, file: Path) -> None:
-        states = {name: self.optimizer.state.get(p, {}) for name, p in self.parameters.items()}
-        save_tensors({f"{name}/{key}": v for name, state in states.items() for key, v in state.items()}, file)
+    def save_optimizer(self, folder: Path, stem: str) -> None:
+        """Every process calls it."""
+        shares = {
+            f"{name}/{key}": Share.of(value) if key == "step" else share.alike(value)
+            for name, share in self.shares.items()
+            for key, value in self.optimizer.state.get(self.parameters[name], {}).items()
+        }
+        save_shares(shares, folder, stem)
 
-    def read_tensors(self, file: Path) -> dict[str, Tensor]:
+    def read_tensors(self, folder: Path, stem: str) -> dict[str, Tensor]:
         """Format 1 ran every family but one through Transformers, with `stock.` in its parameters' names."""
         is_padded = any(_STOCK.search(name) for name in self.parameters)
-        return {name if is_padded else _STOCK.sub("", name): t for name, t in load_file(file).items()}
+        return {name if is_padded else _STOCK.sub("", name): t for name, t in saved_tensors(folder, stem)}
 
-    def restore_optimizer(self, file: Path) -> None:
-        numbers = {name: number for number, name in enumerate(self.parameters)}
-        saved = self.optimizer.state_dict()
-        with reading("optimizer", str(file.parent)):
-            for label, value in self.read_tensors(file).items():
+    def restore_optimizer(self, folder: Path, stem: str) -> None:
+        in_order = (parameter for group in self.optimizer.param_groups for parameter in group["params"])
+        numbers, saved = {p: number for number, p in enumerate(in_order)}, self.optimizer.state_dict()
+        shares = self.shares
+        with reading("optimizer", str(folder)):
+            for label, value in self.read_tensors(folder, stem).items():
                 name, key = label.split("/")
-                like = value if key == "step" else self.parameters[name].detach()
-                saved["state"].setdefault(numbers[name], {})[key] = fill(torch.empty_like(like), value)
+                parameter = self.parameters[name]
+                state = value.clone() if key == "step" else torch.empty_like(parameter.detach())
+                if key != "step":
+                    shares[name].alike(state).fill(value)
+                saved["state"].setdefault(numbers[parameter], {})[key] = state
         self.optimizer.load_state_dict(saved)

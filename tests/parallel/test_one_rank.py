@@ -1,0 +1,73 @@
+"""A group of one process runs every collective, and must give the unsharded results to the last bit."""
+
+from itertools import chain
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from rlmath.model.loading.source import resolve_model
+from rlmath.model.policy import load_policy, load_sharded_policy
+from rlmath.parallel import peers
+from rlmath.recipe.schema import LoraSpec, ModelSpec
+from rlmath.rollout.interface import Request, SamplingParams
+from rlmath.rollout.sampler import Sampler
+from tests.helpers import WIDE_KIMI, random_tokens
+
+
+@pytest.fixture
+def group(device):
+    dist.init_process_group(
+        dist.get_default_backend_for_device(device), store=dist.HashStore(), rank=0, world_size=1
+    )
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    "experts",
+    ["bf16", pytest.param("fp8", marks=pytest.mark.gpu), pytest.param("int4", marks=pytest.mark.gpu)],
+)
+def test_the_collectives_are_in_the_graph_and_change_no_result(experts, device, group, monkeypatch):
+    source = resolve_model(ModelSpec(config=WIDE_KIMI, experts=experts))
+    settings = source, None if experts == "bf16" else LoraSpec(rank=2), torch.bfloat16, device
+    # The batch shrinks from 8 rows to 4, and in the end has a row that only pads it.
+    requests = [Request(random_tokens(70, 0), 4, (0,), (3,) * 4), Request([5], 4, (1,), (12, 12, 12, 9))]
+    calls = []
+
+    def watched(collective):
+        def call(result, rows, group):
+            is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+            calls.append((collective, len(rows), is_captured))
+            collective(result, rows, group=group)
+
+        return call
+
+    gather, scatter = peers.all_gather, peers.reduce_scatter
+    monkeypatch.setattr(peers, "all_gather", watched(gather))
+    monkeypatch.setattr(peers, "reduce_scatter", watched(scatter))
+    whole, sharded = (
+        chain(*Sampler(load(*settings), max_batch=8).sample(requests, SamplingParams(12)))
+        for load in (load_policy, load_sharded_policy)
+    )
+
+    for ours, theirs in zip(sharded, whole, strict=True):
+        assert ours.tokens == theirs.tokens
+        assert np.array_equal(ours.logprobs, theirs.logprobs) and np.array_equal(ours.experts, theirs.experts)
+    for collective in (gather, scatter):
+        # In each of three layers. On a GPU, a size's first step runs and is captured, and the rest replay it.
+        expected = [False] * 3 + [True] * 3 if device.type == "cuda" else [False] * 3 * 6
+        assert [captured for each, rows, captured in calls if (each, rows) == (collective, 4)] == expected
+
+
+@pytest.mark.gpu
+def test_the_check_for_users_passes_on_a_gpu(monkeypatch):
+    import check_sharding
+
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert check_sharding.compare(check_sharding.SMALL, torch.bfloat16, prompts=2, new_tokens=32)
+    finally:
+        dist.destroy_process_group()
