@@ -40,6 +40,7 @@ class Watch:
         told = mmap.mmap(-1, 1)
         self._pipe, self._explain = sentinel.start_sentinel(told), explain
         self._board, self.may_abandon = Board(told), False
+        self.is_postponing = self.is_overdue = False
         signal.signal(sentinel.ABANDON, lambda *_: self._abandon())
         Watch.current = self
 
@@ -92,7 +93,8 @@ class Watch:
             _point_to(board.heading(first), noticed)
 
     def _abandon(self) -> None:
-        if self.may_abandon:
+        self.is_overdue = self.may_abandon and self.is_postponing
+        if self.may_abandon and not self.is_postponing:
             self.may_abandon = False
             raise Abandoned
 
@@ -107,7 +109,22 @@ def abandonable() -> Iterator[None]:
         watch.may_abandon = True
         yield
     finally:
-        watch.may_abandon = False
+        watch.may_abandon = watch.is_overdue = False
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """For work that other processes wait on. What would have abandoned it raises as the next such begins."""
+    if (watch := Watch.current) is None:
+        yield
+        return
+    if watch.is_overdue:
+        watch._abandon()
+    try:
+        watch.is_postponing = True
+        yield
+    finally:
+        watch.is_postponing = False
 
 
 def is_requested_stop(error: BaseException) -> bool:

@@ -8,6 +8,7 @@ import torch
 from rlmath.kernels.packing import Packing
 from rlmath.model.decoder import Decoder
 from rlmath.parallel.peers import PeerFailed, Peers
+from rlmath.parallel.watch import uninterrupted
 from rlmath.rollout.capacity import Capacity
 from rlmath.rollout.engine import DecodingEngine
 from rlmath.rollout.interface import Group, SamplingParams
@@ -53,7 +54,7 @@ class LockstepEngine(DecodingEngine):
     @torch.no_grad()
     def step(self) -> list[Group]:
         try:
-            with self.peers.telling_of_failure():
+            with self.peers.telling_of_failure(), uninterrupted():
                 self._step_together()
         except PeerFailed:
             # A signal that stopped the other may have come here too, and is then the better reason.
