@@ -15,6 +15,8 @@ PAGE_SIZE = 64
 STACK_BYTES = 2**30
 
 Stacks = dict[str, list[Tensor]]
+Allocator = Callable[..., Tensor]
+"""Takes a shape and a `dtype`, as `torch.empty` does."""
 
 
 class Part(NamedTuple):
@@ -64,13 +66,13 @@ def bytes_per_token(memories: Sequence[Memory]) -> int:
 class Cache:
     """Layers that declare the same memory keep each part in a few stacks, which start uninitialised."""
 
-    def __init__(self, memories: Sequence[Memory], slots: int, pages: int, device: torch.device) -> None:
+    def __init__(self, memories: Sequence[Memory], slots: int, pages: int, empty: Allocator) -> None:
         self.layers = Counter(memories)
 
         def allocate(part: Part, layers: int, *counts: int) -> list[Tensor]:
             at_once = max(1, STACK_BYTES // max(1, math.prod(counts) * part.nbytes))
             sizes = (min(at_once, layers - first) for first in range(0, layers, at_once))
-            return [torch.empty(n, *counts, *part.shape, dtype=part.dtype, device=device) for n in sizes]
+            return [empty((n, *counts, *part.shape), dtype=part.dtype) for n in sizes]
 
         kinds = self.layers.items()
         self.states = {p.name: allocate(p, n, slots) for memory, n in kinds for p in memory.per_sequence}

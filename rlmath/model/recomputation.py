@@ -1,5 +1,6 @@
 """What an update takes of a GPU, and so which activations it can keep for the backward pass."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from rlmath.model.memory import ADAM, GRADIENT
 
 # The rest is lost to fragmentation.
 USABLE_SHARE = 0.85
+# Moving a byte to the host and back takes about as long as a feed-forward block's byte saves in these.
+PASSES_THAT_REPAY_PARKING = 8
 
 
 class Kept(NamedTuple):
@@ -34,7 +37,10 @@ class UpdateBytes(NamedTuple):
     @property
     def room(self) -> int:
         """The free memory in which an update is sure to fit."""
-        return int((self.state + self.passing) / USABLE_SHARE)
+        return self.room_to_keep(Kept(0, 0))
+
+    def room_to_keep(self, kept: Kept) -> int:
+        return math.ceil((self.state + self.activations(kept)) / USABLE_SHARE)
 
     def kept(self, free: float, layers: int) -> Kept:
         """Feed-forward blocks go first, since a byte of theirs saves nearly twice as much time."""

@@ -32,6 +32,8 @@ class Capacity:
     cache_bytes: int = field(default=0, compare=False)
     passing_bytes: int = field(default=0, compare=False)
     """A bound on what a prefill and a step need beside the cache."""
+    lent_bytes: int = field(default=0, compare=False)
+    """How much of the cache may wait in host memory during an update."""
 
 
 def host_memory(device: torch.device) -> int:
@@ -94,7 +96,8 @@ def plan_capacity(
         host_pages = min(HOST_PAGES_PER_PAGE * pages, host_bytes // max(1, page_bytes))
         needed = min(most_useful, running * own_pages + typical + by_size[0])
         if spare >= 0 and pages >= own_pages + by_size[0] and pages + host_pages >= needed:
-            return Capacity(running, waiting, pages, host_pages, slots + (1 + pages) * page_bytes, passing)
+            cache = slots + (1 + pages) * page_bytes
+            return Capacity(running, waiting, pages, host_pages, cache, passing, continues * host_bytes)
     raise UserError(
         f"The {free_bytes / GIB:.1f} GiB left beside the weights cannot hold one rollout of "
         f"{max_new_tokens:,} new tokens. Lower max_new_tokens, or use a device with more memory."

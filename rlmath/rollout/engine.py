@@ -90,11 +90,11 @@ class DecodingEngine:
         if self.weights.are_gathered:
             self.runner.drop_weights()
         self.weights.reclaim()
-        self.runner.vacate(room)
+        self.runner.parking.park(room)
 
     @torch.no_grad()
     def resume(self) -> None:
-        self.runner.reoccupy()
+        self.runner.parking.restore()
         self.runner.use_weights(cast(Decoder, self.weights.current()))
 
     def close(self) -> None:

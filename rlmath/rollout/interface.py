@@ -80,6 +80,13 @@ class Reserve:
     """What the next update will allocate and keep."""
     passing: int
     """What an update needs while it runs. A paused engine gives this up."""
+    ample: int = 0
+    """With this much, an update recomputes less."""
+    ample_from_tokens: int = 0
+    """A smaller update would gain less from that than it costs to move the cache."""
+
+    def room_for(self, tokens: int) -> int:
+        return max(self.passing, self.ample * (tokens >= self.ample_from_tokens))
 
 
 Watcher = Callable[[int], None]

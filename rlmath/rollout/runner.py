@@ -13,9 +13,9 @@ from rlmath.kernels.packing import Packing
 from rlmath.model.cache import PAGE_SIZE, Cache, Prefill, Rows
 from rlmath.model.decoder import Decoder
 from rlmath.model.layers.projection import StepWeights
-from rlmath.rollout.capacity import Capacity, host_memory
+from rlmath.rollout.capacity import Capacity
 from rlmath.rollout.interface import SamplingParams
-from rlmath.rollout.parking import ParkedTensors
+from rlmath.rollout.parking import Parking
 from rlmath.rollout.sampling import sample_tokens
 from rlmath.rollout.scheduler import SCRATCH, Prefix, Sample
 
@@ -67,10 +67,9 @@ class Runner:
         self.decoding: Decoding | None = decoding
         self.params, self.device = params, decoding.network.device
         slots = 1 + capacity.running + capacity.waiting
-        self.cache = Cache(decoding.network.memories, slots, 1 + capacity.pages, self.device)
+        self.parking = Parking(self.device, capacity.lent_bytes)
+        self.cache = Cache(decoding.network.memories, slots, 1 + capacity.pages, self.parking.empty)
         self.cache.clear_slot(SCRATCH)
-        # Asked once: pinned memory that torch keeps for reuse would later count as taken.
-        self.vacated = ParkedTensors(host_memory(self.device))
         self.stepped_slot = SCRATCH
         self.parked: dict[int, list[Tensor]] = {}
         self.table, self.max_rows = table, max(max_rows, capacity.running)
@@ -94,13 +93,6 @@ class Runner:
     def drop_weights(self) -> None:
         self.decoding = None
         self.graphs.clear()
-
-    def vacate(self, room: float) -> None:
-        self.vacated.park(self.cache.tensors, room)
-
-    def reoccupy(self) -> None:
-        if not self.vacated.restore():
-            self.graphs.clear()
 
     def prefill(self, prefixes: Sequence[Prefix]) -> None:
         """Reads each prefix up to its last token. Feeding that one is its samples' first step."""

@@ -88,7 +88,7 @@ def whole_model(shape):
         step = Decoding(network).step
         for batch in BATCHES:
             ones, table = torch.ones(batch, dtype=torch.long), torch.ones(batch, 128, dtype=torch.int32)
-            step(ones, Cache(network.memories, 2, 2, network.device), Rows(*[ones] * 5, table))
+            step(ones, Cache(network.memories, 2, 2, torch.empty), Rows(*[ones] * 5, table))
     sample_tokens(torch.empty(1, SHAPES[shape]["vocab_size"]), torch.empty(1, 2).double(), SamplingParams(1))
 
 

@@ -133,7 +133,7 @@ def test_replayed_experts_override_the_router(checkpointing):
     policy = make_policy()
     (example,) = random_examples((6, 10))
     stock, inputs = oracle(policy), torch.tensor(example.prompt + example.tokens[:-1])
-    where = Prefill(Cache(policy.network.memories, 1, 1, CPU), torch.tensor([0]), torch.arange(15))
+    where = Prefill(Cache(policy.network.memories, 1, 1, torch.empty), torch.tensor([0]), torch.arange(15))
     with torch.no_grad():
         experts = policy.network.prefill(inputs, Packing([15], CPU), where).numpy()
     # The bias steers only the choice, so replaying the old choice must undo any change to it.

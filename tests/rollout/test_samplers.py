@@ -220,7 +220,8 @@ def test_the_cache_is_sized_from_free_memory():
     small, larger, ample = (plan.running for plan in plans.values())
     assert 1 <= small < larger < ample == 256
     for free, plan in plans.items():
-        cache = Cache(network.memories, 1 + plan.running + plan.waiting, 1 + plan.pages, "meta")
+        with torch.device("meta"):
+            cache = Cache(network.memories, 1 + plan.running + plan.waiting, 1 + plan.pages, torch.empty)
         assert sum(tensor.nbytes for tensor in cache.tensors) < free
     with pytest.raises(UserError, match="cannot hold one rollout"):
         plan_capacity(network, requests, 1000, 512, 2**20)

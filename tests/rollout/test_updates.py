@@ -11,6 +11,7 @@ import torch
 from rlmath.model.batch import Batch
 from rlmath.recipe.schema import LoraSpec
 from rlmath.rollout.interface import Group, Request, Reserve, SamplingParams
+from rlmath.rollout.parking import Parking
 from rlmath.rollout.sampler import Sampler
 from tests.helpers import (
     EVERY_LINEAR,
@@ -82,16 +83,15 @@ def test_rollouts_keep_their_cache_and_go_on_under_the_new_weights(lora, steps_a
 
 def test_a_cache_that_waits_in_host_memory_comes_back_unchanged(device, monkeypatch):
     resident, _ = sample_across_updates(make_policy(TINY_KIMI | NO_ENDS, device=device))
-    monkeypatch.setattr("rlmath.rollout.runner.host_memory", lambda device: 2**30)
+    monkeypatch.setattr("rlmath.rollout.engine.host_memory", lambda device: 2**30)
     monkeypatch.setattr("rlmath.rollout.parking.CHUNK_BYTES", 1000)
     monkeypatch.setattr("rlmath.model.cache.STACK_BYTES", 1000)
     policy = make_policy(TINY_KIMI | NO_ENDS, device=device)
     with closing(Sampler(policy).open(PARAMS, REQUESTS, NO_RESERVE)) as engine:
-        tensors = engine.runner.cache.tensors
         engine.pause(0)
-        assert all(tensor.untyped_storage().nbytes() for tensor in tensors)
+        assert not engine.runner.parking.parked
         engine.pause(math.inf)
-        assert [tensor.untyped_storage().nbytes() for tensor in tensors] == [0] * 9
+        assert len(engine.runner.parking.parked) == len(engine.runner.cache.tensors) == 9
 
     parked, _ = sample_across_updates(policy, room=math.inf)
     for ours, expected in zip(parked, resident, strict=True):
@@ -109,8 +109,7 @@ def test_an_update_gets_its_room_though_the_host_cannot_take_the_whole_cache(hos
     monkeypatch.setattr("rlmath.model.cache.STACK_BYTES", 1000)
     for module in ("engine", "parking"):
         monkeypatch.setattr(f"rlmath.rollout.{module}.free_memory", free)
-    for module in ("engine", "runner"):
-        monkeypatch.setattr(f"rlmath.rollout.{module}.host_memory", lambda device: host_mib * 2**20)
+    monkeypatch.setattr("rlmath.rollout.engine.host_memory", lambda device: host_mib * 2**20)
     sampler = Sampler(make_policy(LLAMA | {"num_hidden_layers": 5}))
     with closing(sampler.open(SamplingParams(4000), [Request([1], 64, (0,))], needs)) as engine:
         tensors += engine.runner.cache.tensors
@@ -120,12 +119,44 @@ def test_an_update_gets_its_room_though_the_host_cannot_take_the_whole_cache(hos
 
 
 @pytest.mark.gpu
-def test_graphs_are_captured_once_and_see_each_update(monkeypatch):
+def test_parking_frees_the_gpu_s_memory_and_brings_a_tensor_back_to_its_address():
+    parking = Parking(torch.device("cuda"), 2**30)
+    tensor = parking.empty((2**14, 2**12), torch.float32).normal_()
+    address, contents = tensor.data_ptr(), tensor.cpu()
+    parking.park(math.inf)
+    assert not is_mapped(address)
+    squatter = torch.zeros_like(tensor)
+    parking.restore()
+    assert tensor.data_ptr() == address and torch.equal(tensor.cpu(), contents) and not squatter.any()
+    view = tensor[1:]
+    del parking, tensor
+    assert is_mapped(address)
+    del view
+    assert not is_mapped(address)
+
+
+def is_mapped(address):
+    from cuda.bindings import driver
+
+    status, mapped = driver.cuPointerGetAttribute(
+        driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MAPPED, address
+    )
+    return status == driver.CUresult.CUDA_SUCCESS and bool(mapped)
+
+
+def test_only_a_large_update_is_given_more_room_than_it_needs():
+    reserve = Reserve(0, passing=10, ample=30, ample_from_tokens=100)
+    assert [reserve.room_for(tokens) for tokens in (0, 99, 100)] == [10, 10, 30]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("room", [0, math.inf])
+def test_graphs_are_captured_once_and_see_each_update(room, monkeypatch):
     captured, begin = [], torch.cuda.CUDAGraph.capture_begin
     monkeypatch.setattr(
         torch.cuda.CUDAGraph, "capture_begin", lambda *a, **k: (captured.append(1), begin(*a, **k))[1]
     )
-    _, models = sample_across_updates(make_policy(TINY_KIMI | NO_ENDS, device=torch.device("cuda")))
+    _, models = sample_across_updates(make_policy(TINY_KIMI | NO_ENDS, device=torch.device("cuda")), room)
     assert 1 <= len(captured) <= 3 < len(models)
 
 

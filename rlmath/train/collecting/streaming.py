@@ -13,6 +13,7 @@ from pathlib import Path
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
+from rlmath.model.batch import input_length
 from rlmath.parallel.failures import failing_together
 from rlmath.rollout.interface import Group, Reserve, Rollout, RolloutEngine
 from rlmath.rollout.sampler import Sampler
@@ -51,7 +52,8 @@ class StreamCollector(Collector):
                 engine = self._start_step(step)
             draws = self._sample_until_ready(engine, step, replaced, times)
             with failing_together():
-                engine.pause(self.reserve().passing)
+                rollouts = (rollout for draw in draws for rollout in draw.group.in_order())
+                engine.pause(self.reserve().room_for(sum(map(input_length, rollouts))))
                 fresh = self._fresh_rollouts(engine, step)
         times["time/sample"] -= times["time/score"]
 

@@ -1,6 +1,7 @@
 """Every family against its untouched Transformers model."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -135,7 +136,7 @@ def test_a_refreshed_step_follows_every_weight(config):
     zero, decoding = torch.zeros(1, dtype=torch.long), Decoding(network)
 
     def second_logits(step):
-        cache = Cache(network.memories, 1, 1, network.device)
+        cache = Cache(network.memories, 1, 1, partial(torch.empty, device=network.device))
         cache.clear_slot(0)
         for at in (zero, zero + 1):
             logits, _ = step(at + 5, cache, Rows(zero, at, at, at + 1, at, zero[None].int()))
