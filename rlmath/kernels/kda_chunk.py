@@ -20,21 +20,37 @@ def l2_normalize(x: Tensor) -> Tensor:
 
 
 def kda_chunked(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, packing: Packing, want_state: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    packing: Packing,
+    want_state: bool,
+    are_unit: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes [tokens, heads, dim] (beta has no dim). Returns outputs, and each sequence's last S.
 
+    `are_unit` says that q and k are normalised already.
     Differences of running sums of `log_decay` stay accurate because `forget_gate` bounds it.
     """
     if use_fla(q):
-        return _kda_chunked_fla(q, k, v, log_decay, beta, packing, want_state)
+        return _kda_chunked_fla(q, k, v, log_decay, beta, packing, want_state, are_unit)
     with torch.autocast(q.device.type, enabled=False):
-        output, state = _kda_chunked_torch(q.float(), k.float(), v.float(), log_decay, beta.float(), packing)
+        q, k = (x.float() if are_unit else l2_normalize(x.float()) for x in (q, k))
+        output, state = _kda_chunked_torch(q, k, v.float(), log_decay, beta.float(), packing)
     return output.to(v.dtype), state.mT if want_state else None
 
 
 def _kda_chunked_fla(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, packing: Packing, want_state: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    packing: Packing,
+    want_state: bool,
+    are_unit: bool,
 ) -> tuple[Tensor, Tensor | None]:
     from fla.ops.kda import chunk_kda
 
@@ -44,7 +60,7 @@ def _kda_chunked_fla(
     output, state = chunk_kda(
         *(x[None] for x in (*wide, beta)),
         scale=dim**-0.5,
-        use_qk_l2norm_in_kernel=True,
+        use_qk_l2norm_in_kernel=not are_unit,
         output_final_state=want_state,
         state_v_first=True,
         cu_seqlens=packing.offsets,
@@ -57,7 +73,7 @@ def _kda_chunked_torch(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, packing: Packing
 ) -> tuple[Tensor, Tensor]:
     _, heads, dim = q.shape
-    inputs = (l2_normalize(q) * dim**-0.5, l2_normalize(k), v, log_decay, beta[..., None])
+    inputs = (q * dim**-0.5, k, v, log_decay, beta[..., None])
     # Padding has beta = 0 and no decay, so it leaves the state as the last real token did.
     chunks = zip(*(packing.pad(x).transpose(1, 2).split(CHUNK, dim=2) for x in inputs), strict=True)
     state = q.new_zeros(packing.count, heads, dim, dim)

@@ -79,7 +79,7 @@ def launches(card, version, observe=lambda kernel, args, kwargs: {}):
         log_decay, beta = torch.empty(shape), torch.empty(shape[:2])
         for want_state in (True, False):
             output, _ = kda_chunk.kda_chunked(
-                q, k, v, log_decay, beta, Packing(lengths, q.device), want_state
+                q, k, v, log_decay, beta, Packing(lengths, q.device), want_state, are_unit=heads > 4
             )
         torch.autograd.grad(output, q, output)
     return seen

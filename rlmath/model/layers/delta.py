@@ -1,5 +1,6 @@
 """What the layers of the delta rule have in common: their memory and their recurrence."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from rlmath.kernels.kda_chunk import FLA_DIM, kda_chunked
 from rlmath.kernels.kda_recurrence import JOURNAL_LENGTH
 from rlmath.kernels.kda_step import KDAMemory
 from rlmath.kernels.packing import Packing
+from rlmath.kernels.short_conv import short_conv
 from rlmath.model.cache import Cache, Memory, Part, Prefill, Stacks, copy_entry
 from rlmath.model.layers.activations import Activations
 
@@ -52,10 +54,18 @@ class DeltaLayer(nn.Module):
         heads, dim = self.head_shape
         return Activations(widest=3 * heads * dim, kept=30 * heads * max(FLA_DIM, dim))
 
+    def convolve(self, projected: Sequence[Tensor], packing: Packing) -> list[Tensor]:
+        """Gives q, k and v by head, the first two normalised."""
+        dim, taps = self.head_shape[1], self.conv1d.weight[:, 0].split([x.shape[1] for x in projected])
+        return [
+            short_conv(x, weight, packing, unit_dim).unflatten(1, (-1, dim))
+            for x, weight, unit_dim in zip(projected, taps, (dim, dim, 0), strict=True)
+        ]
+
     def recur(self, inputs: list[Tensor], packing: Packing, prefill: Prefill | None) -> Tensor:
-        """Takes q, k, v, the log-decay and beta, as `kda_chunked` does."""
+        """Takes q, k and v from `convolve`, the log-decay and beta."""
         q, k, v, log_decay, beta = inputs
-        output, state = kda_chunked(q, k, v, log_decay, beta, packing, want_state=prefill is not None)
+        output, state = kda_chunked(q, k, v, log_decay, beta, packing, prefill is not None, are_unit=True)
         if prefill is not None and state is not None:
             self.memory_in(prefill.cache).state[prefill.slots] = state
         return output

@@ -13,7 +13,6 @@ from torch import Tensor
 from rlmath.kernels.forget_gate import forget_gate
 from rlmath.kernels.kda_step import KDAInputs, KDAWeights, kda_step
 from rlmath.kernels.packing import Packing
-from rlmath.kernels.short_conv import short_conv
 from rlmath.model.cache import Cache, MixerStep, Prefill, Rows
 from rlmath.model.layers.borrowing import borrow_parameters
 from rlmath.model.layers.delta import DeltaLayer
@@ -37,7 +36,7 @@ class GDN(DeltaLayer):
         projected, rates, gate = project_each(
             x, [self.in_proj_qkv], [self.in_proj_a, self.in_proj_b], [self.in_proj_z]
         )
-        q, k, v = self._by_value_head(short_conv(projected, self.conv1d.weight[:, 0], packing))
+        q, k, v = self._by_value_head(*self.convolve(self._split(projected), packing))
         forget, strength = rates.chunk(2, dim=1)
         log_decay = forget_gate(forget, self.dt_bias, self.A_log.float().exp())[..., None].expand_as(v)
         output = self.recur([q, k, v, log_decay, strength.float().sigmoid()], packing, prefill)
@@ -70,13 +69,16 @@ class GDN(DeltaLayer):
 
         return step
 
-    def _by_value_head(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _split(self, qkv: Tensor) -> tuple[Tensor, ...]:
         heads, dim = self.head_shape
-        q, k, v = qkv.unflatten(-1, (-1, dim)).split([self.key_heads, self.key_heads, heads], dim=-2)
-        q, k = (part.repeat_interleave(heads // self.key_heads, -2) for part in (q, k))
+        return qkv.split([self.key_heads * dim, self.key_heads * dim, heads * dim], dim=-1)
+
+    def _by_value_head(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k = (part.repeat_interleave(self.head_shape[0] // self.key_heads, -2) for part in (q, k))
         return q, k, v
 
     def _qkv_columns(self) -> Tensor:
         """For each of KDA's channels, the one of this layer that it repeats."""
         taps = self.conv1d.weight
-        return torch.cat(self._by_value_head(torch.arange(len(taps), device=taps.device))).flatten()
+        columns = self._split(torch.arange(len(taps), device=taps.device))
+        return torch.cat(self._by_value_head(*(x.view(-1, self.head_shape[1]) for x in columns))).flatten()

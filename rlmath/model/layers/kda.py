@@ -8,7 +8,6 @@ from torch import Tensor
 from rlmath.kernels.forget_gate import bounded_gate, forget_gate
 from rlmath.kernels.kda_step import KDAInputs, KDAWeights, kda_step
 from rlmath.kernels.packing import Packing
-from rlmath.kernels.short_conv import short_conv
 from rlmath.model.cache import Cache, MixerStep, Prefill, Rows
 from rlmath.model.layers.delta import DeltaLayer
 from rlmath.model.layers.norm import normalize
@@ -31,10 +30,7 @@ class KDA(DeltaLayer):
 
     def forward(self, x: Tensor, packing: Packing, prefill: Prefill | None) -> Tensor:
         *projected, gates = project_each(x, [self.q_proj], [self.k_proj], [self.v_proj], self._gate_layers)
-        q, k, v = (
-            short_conv(part, taps, packing).unflatten(1, self.head_shape)
-            for part, taps in zip(projected, self.conv1d.weight[:, 0].chunk(3), strict=True)
-        )
+        q, k, v = self.convolve(projected, packing)
         forget, gate, strength = gates.split([len(layer.weight) for layer in self._gate_layers], dim=1)
         log_decay = self._log_decay(forget).view_as(q)
         output = self.recur([q, k, v, log_decay, strength.float().sigmoid()], packing, prefill)
