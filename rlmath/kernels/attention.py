@@ -1,5 +1,7 @@
 """Causal attention over packed sequences, with gradients and no dense mask."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,7 +11,7 @@ from rlmath.kernels.backend import use_tensor_cores
 from rlmath.kernels.packing import Packing
 
 # From Hopper on, cuDNN is twice as fast as torch's packed kernel, if one sequence alone fills the GPU.
-LEAST_TOKENS_ALONE = 2048
+LEAST_TOKENS_ALONE = 512
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]
 
 
@@ -47,9 +49,8 @@ def _suits_cudnn(q: Tensor, v: Tensor, packing: Packing) -> bool:
 def attend_one_by_one(q: Tensor, k: Tensor, v: Tensor, scale: float, packing: Packing) -> Tensor:
     lengths, outputs = packing.cpu_offsets.diff().tolist(), []
     with sdpa_kernel(_CUDNN_FIRST, set_priority=True):
-        for length, *parts in zip(lengths, *(x.split(lengths) for x in (q, k, v)), strict=True):
-            extra = planned_length(length) - length
-            q, k, v = (_lengthen(part, extra)[None].transpose(1, 2) for part in parts)
+        for length, *parts in zip(lengths, *(_Windows.apply(x, lengths) for x in (q, k, v)), strict=True):
+            q, k, v = (part[None].transpose(1, 2) for part in parts)
             output = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
             outputs.append(output.transpose(1, 2).squeeze(0)[:length])
     return torch.cat(outputs)
@@ -60,5 +61,22 @@ def planned_length(length: int) -> int:
     return length + -length % max(256, 1 << max(0, length.bit_length() - 4))
 
 
-def _lengthen(x: Tensor, extra: int) -> Tensor:
-    return torch.cat([x, x.new_zeros(extra, *x.shape[1:])])
+class _Windows(torch.autograd.Function):
+    """Each sequence at its planned length. The next tokens make up the rest, since causality hides them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, lengths: list[int]) -> tuple[Tensor, ...]:
+        ctx.lengths, windows = lengths, []
+        for length in lengths:
+            window = x[: planned_length(length)]
+            if len(window) < planned_length(length):
+                # cuDNN would plan anew for other strides too.
+                window = x.new_empty_strided((planned_length(length), *x.shape[1:]), x.stride())
+                window[: len(x)], window[len(x) :] = x, 0
+            windows.append(window)
+            x = x[length:]
+        return tuple(windows)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return torch.cat([grad[:length] for grad, length in zip(grads, ctx.lengths, strict=True)]), None

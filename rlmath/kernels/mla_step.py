@@ -15,15 +15,18 @@ from rlmath.kernels.backend import tile, tl, triton, use_triton
 from rlmath.kernels.splits import count_splits, merge_splits
 
 
-def mla_step(q: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, rank: int, scale: float) -> Tensor:
-    """q: [rows, heads, width]; pages: [pages, tokens, width]; table: [rows, pages]. Gives latents."""
-    step = mla_step_triton if use_triton(q.device) else mla_step_torch
-    return step(q, pages, table, lengths, rank, scale)
+def mla_step(
+    q_latent: Tensor, q_shared: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, scale: float
+) -> Tensor:
+    """Queries: [rows, heads, part]; pages: [pages, tokens, width]; table: [rows, pages]."""
+    step = mla_step_triton if use_triton(pages.device) else mla_step_torch
+    return step(q_latent, q_shared, pages, table, lengths, scale)
 
 
 def mla_step_torch(
-    q: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, rank: int, scale: float
+    q_latent: Tensor, q_shared: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, scale: float
 ) -> Tensor:
+    q, rank = torch.cat([q_latent, q_shared], dim=-1), q_latent.shape[-1]
     longest, page_size = int(lengths.max()), pages.shape[1]
     positions = torch.arange(longest, device=q.device)
     unwritten = positions >= lengths[:, None]
@@ -34,21 +37,24 @@ def mla_step_torch(
 
 
 def mla_step_triton(
-    q: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, rank: int, scale: float
+    q: Tensor, q_shared: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, scale: float
 ) -> Tensor:
-    rows, heads, width = q.shape
+    (rows, heads, rank), width = q.shape, pages.shape[2]
     splits = count_splits(rows, table.shape[1])
-    partial = q.new_empty(rows, splits, heads, rank, dtype=torch.float32)
+    partial = q.new_empty(rows, splits, heads, rank, dtype=q.dtype if splits == 1 else torch.float32)
     log_mass = q.new_empty(rows, splits, heads, dtype=torch.float32)
     block_heads = min(32, tile(heads))
     _step_kernel[(rows, splits, triton.cdiv(heads, block_heads))](
-        q.contiguous(),
+        q,
+        q_shared,
         pages,
         table,
         lengths,
         partial,
         log_mass,
         table.stride(0),
+        q.stride()[:2],
+        q_shared.stride()[:2],
         SCALE=scale,
         HEADS=heads,
         RANK=rank,
@@ -71,13 +77,16 @@ def _is_roomy(device: torch.device) -> bool:
 
 @triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["table", "lengths"])
 def _step_kernel(
-    q: tl.tensor,
+    latent_queries: tl.tensor,
+    shared_queries: tl.tensor,
     pages: tl.tensor,
     table: tl.tensor,
     lengths: tl.tensor,
     partial: tl.tensor,
     log_mass: tl.tensor,
     table_stride: tl.tensor,
+    latent_strides: tl.tuple,
+    shared_strides: tl.tuple,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
@@ -95,9 +104,10 @@ def _step_kernel(
     latent, shared = tl.arange(0, BLOCK_RANK)[None, :], RANK + tl.arange(0, BLOCK_SHARED)[None, :]
     is_head = heads < HEADS
 
-    queries = q + (row * HEADS + heads[:, None]) * WIDTH
-    q_latent = tl.load(queries + latent, is_head[:, None] & (latent < RANK), other=0.0)
-    q_shared = tl.load(queries + shared, is_head[:, None] & (shared < WIDTH), other=0.0)
+    latent_queries += row * latent_strides[0] + heads[:, None] * latent_strides[1]
+    shared_queries += row * shared_strides[0] + heads[:, None] * shared_strides[1]
+    q_latent = tl.load(latent_queries + latent, is_head[:, None] & (latent < RANK), other=0.0)
+    q_shared = tl.load(shared_queries + (shared - RANK), is_head[:, None] & (shared < WIDTH), other=0.0)
 
     length = tl.load(lengths + row).to(tl.int32)
     blocks = tl.cdiv(length, BLOCK_T)

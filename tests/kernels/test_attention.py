@@ -19,7 +19,7 @@ def attend(q, k, v, scale):
         (causal_attention, [1, 150, 7], torch.float32),
         pytest.param(causal_attention, [1, 150, 7], torch.bfloat16, marks=pytest.mark.gpu),
         pytest.param(causal_attention, [4100, 1, 2304], torch.bfloat16, marks=pytest.mark.gpu),
-        (attend_one_by_one, [1, 256, 7], torch.float32),
+        (attend_one_by_one, [1, 256, 70, 200, 7], torch.float32),
     ],
 )
 def test_packed_values_and_gradients_match_each_sequence_alone(attention, lengths, dtype):
@@ -62,9 +62,10 @@ def test_a_step_reads_only_its_own_written_tokens(step, dtype, heads, rank, shar
     for row, context in enumerate(contexts):
         for page, part in zip(table[row], context.split(64), strict=False):
             pages[page, : len(part)] = part
-    q = torch.randn(4, heads, width).to(dtype)
+    q = torch.randn(heads, 4, width).to(dtype).transpose(0, 1)
 
-    output = step(*(x.to(KERNEL_DEVICE) for x in (q, pages, table, torch.tensor(lengths))), rank, 0.05)
+    parts = q.to(KERNEL_DEVICE).split([rank, shared], dim=-1)
+    output = step(*parts, *(x.to(KERNEL_DEVICE) for x in (pages, table, torch.tensor(lengths))), 0.05)
 
     for row, context in enumerate(contexts):
         expected = (q[row].double() @ context.double().T * 0.05).softmax(-1) @ context[:, :rank].double()
@@ -79,5 +80,5 @@ def test_a_step_reaches_pages_past_two_billion_elements():
         table, lengths = torch.arange(58296, 58300, dtype=torch.int32)[None], torch.tensor([200])
     context = pages[-4:].normal_().flatten(0, 1)[:200].double()
     expected = (q[0].double() @ context.T * 0.05).softmax(-1) @ context[:, :512]
-    output = mla_step_triton(q, pages, table, lengths, 512, 0.05)
+    output = mla_step_triton(*q.split([512, 64], dim=-1), pages, table, lengths, 0.05)
     assert relative_error(output[0], expected) < kernel_tolerance(torch.bfloat16)

@@ -68,8 +68,7 @@ class MLA(nn.Module):
             pages, q = cache.part("latents", self.cache_index), self._queries(q, rows.positions)
             pages.flatten(0, 1)[rows.cells] = self._compress(projected, rows.positions)
             q_latent = absorb(q[..., : self.key_dim].transpose(0, 1)).transpose(0, 1)
-            q = torch.cat([q_latent, q[..., self.key_dim :]], dim=-1)
-            latent = mla_step(q, pages, rows.table, rows.lengths, self.rank, self.scale)
+            latent = mla_step(q_latent, q[..., self.key_dim :], pages, rows.table, rows.lengths, self.scale)
             output = expand(latent.transpose(0, 1)).transpose(0, 1)
             return to_output((output * gate[0].sigmoid()[..., None] if gate else output).flatten(1))
 
