@@ -25,17 +25,14 @@ class ExpertTiling(NamedTuple):
 
 
 def choose_tiling(pairs_per_expert: float, gated: bool, matrices: Stored) -> ExpertTiling:
-    """All fit in 99 KiB."""
+    """The fastest on an H200, over even and skewed routing. All fit in 99 KiB."""
     if isinstance(matrices, Int4Matrices):
-        pairs = 16 if pairs_per_expert <= 10 else 32
-        return ExpertTiling(pairs, pairs, 64 if gated else 128, 64, warps=4, stages=3)
+        return ExpertTiling(8, 32, 64 if gated else 128, 64, warps=4, stages=3 if gated else 4)
     if matrices.scale is not None:
         # Widening takes registers, and more programs at once count for more than a second read.
-        pairs = 16 if pairs_per_expert <= 10 else 32
-        return ExpertTiling(pairs, pairs, 64, 128, warps=4, stages=3)
-    pairs = 16 if pairs_per_expert <= 4 else 32 if pairs_per_expert <= 10 else 64
-    # Two matrices in flight get half the tile each.
-    return ExpertTiling(pairs, pairs, 64, 128 if gated or pairs == 64 else 256, warps=4, stages=4)
+        pairs = (16, 16) if pairs_per_expert <= 13 else (32, 64) if gated else (32, 32)
+        return ExpertTiling(*pairs, 64, 128, warps=4, stages=3)
+    return ExpertTiling(16, 64, 64, 128, warps=4, stages=4)
 
 
 def experts_step(
