@@ -1,5 +1,6 @@
 """How much memory there is, and whether a model fits in it."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -48,6 +49,12 @@ class Footprint:
 
 
 POLICY_ALONE = Footprint()
+
+
+def prefer_growing_segments() -> None:
+    """Micro-batches differ in size, which fragments torch's fixed segments. Call it before using the GPU."""
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
 def free_memory(device: torch.device) -> int:

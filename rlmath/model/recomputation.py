@@ -12,7 +12,7 @@ from rlmath.model.experts import stack_sizes
 from rlmath.model.memory import ADAM, GRADIENT
 
 # The rest is lost to fragmentation.
-USABLE_SHARE = 0.85
+USABLE_SHARE = 0.9
 # Moving a byte to the host and back takes about as long as a feed-forward block's byte saves in these.
 PASSES_THAT_REPAY_PARKING = 8
 
@@ -33,6 +33,7 @@ class UpdateBytes(NamedTuple):
     """With every layer recomputed."""
     per_feed_forward: int
     per_mixer: int
+    """On average, since their kinds alternate."""
 
     @property
     def room(self) -> int:
@@ -43,7 +44,7 @@ class UpdateBytes(NamedTuple):
         return math.ceil((self.state + self.activations(kept)) / USABLE_SHARE)
 
     def kept(self, free: float, layers: int) -> Kept:
-        """Feed-forward blocks go first, since a byte of theirs saves nearly twice as much time."""
+        """Feed-forward blocks go first, since a byte of theirs saves more time."""
         spare = max(0, USABLE_SHARE * free - self.state - self.passing)
         feed_forwards = min(layers, int(spare // self.per_feed_forward))
         spare -= layers * self.per_feed_forward
@@ -70,21 +71,18 @@ def update_bytes(decoder: Any, tokens: int, shards: int | None) -> UpdateBytes:
     inputs = len(layers) * tokens * 4 * config.hidden_size
 
     # A dense layer among sparse ones is the first, and so the last to be kept.
-    feed_forward = (sparse[0] if sparse else layers[0].mlp).activations.kept
-    mixer = max(layer.mixer.activations.kept for layer in layers)
-
-    def block(kept: int, weights: int) -> int:
-        """Beside its own, it keeps its input before and after the norm, and casts of its trained weights."""
-        return (tokens * (kept + 8 * config.hidden_size) + 2 * weights) * (decoder.dtype.itemsize // 2)
-
-    # Nearly all of a layer's weights may be its experts'.
-    blocks = block(feed_forward, layer_weights), block(mixer, 0)
-    # A layer's backward pass needs as much as it keeps.
-    passing = gathered + max(logits, widened_experts) + inputs + sum(blocks)
+    mlp = (sparse[0] if sparse else layers[0].mlp).activations
+    widths, hidden = decoder.dtype.itemsize // 2, config.hidden_size
+    # Each block also keeps its normalised input. This one keeps the fp32 input, and casts of trained weights.
+    feed_forward = widths * (tokens * (mlp.kept + 6 * hidden) + 2 * layer_weights)
+    mixers = [widths * tokens * (layer.mixer.activations.kept + 2 * hidden) for layer in layers]
+    # A layer's mixer is held while first the feed-forward block's gradients pass, and then its own.
+    backward = feed_forward + widths * tokens * 4 * mlp.widest + widened_experts
+    passing = gathered + inputs + max(logits, max(mixers) + max(backward, 3 * max(mixers) // 2))
     if decoder.peers:
         # All the peers' tokens and their sums, and room for twice a fair share of the experts' work.
-        passing += 2 * peers * tokens * config.hidden_size * decoder.dtype.itemsize + blocks[0]
-    return UpdateBytes((GRADIENT + ADAM) * own, passing, *blocks)
+        passing += 2 * peers * tokens * config.hidden_size * decoder.dtype.itemsize + feed_forward
+    return UpdateBytes((GRADIENT + ADAM) * own, passing, feed_forward, sum(mixers) // len(layers))
 
 
 def shards_of(module: nn.Module) -> int | None:

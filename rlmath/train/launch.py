@@ -9,7 +9,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
 
 from rlmath.model.batch import Demonstration
 from rlmath.model.loading.source import ModelSource
-from rlmath.model.memory import Footprint, explain_out_of_memory
+from rlmath.model.memory import Footprint, explain_out_of_memory, prefer_growing_segments
 from rlmath.model.policy import (
     Policy,
     check_loadable,
@@ -44,6 +44,7 @@ logger = logging.getLogger(__name__)
     "learner.activation_checkpointing=true, and run again to resume."
 )
 def launch(recipe: Recipe, make_group: GroupMaker = Group) -> None:
+    prefer_growing_segments()
     shards = wants_sharding()
     with explain_full_disk(recipe.out), join_processes():
         _run(recipe, shards, make_group)
