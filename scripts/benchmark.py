@@ -44,7 +44,9 @@ def run_part(part: str, out: Path, tiny: bool, experts: str, shape: str, memory:
         os.environ["TRITON_INTERPRET"] = "1"
     from benchmarks.plot import plot_context
     from benchmarks.setup import Setup, cap_memory
+    from rlmath.model.memory import prefer_growing_segments
 
+    prefer_growing_segments()
     out = out.expanduser()
     out.parent.mkdir(parents=True, exist_ok=True)
     rows, withheld = [], cap_memory(memory) if memory else torch.empty(0)

@@ -21,7 +21,7 @@ ROLLOUTS, TOKENS = 8, 4096
 
 
 def run(setup: Setup) -> Iterator[Row]:
-    network = setup.load(SHIPPED.model.lora).network
+    network = setup.load(setup.shipped_lora).network
     assert isinstance(network, Decoder)
     tokens = setup.size(TOKENS)
     for at_once in (8, 4, 2):

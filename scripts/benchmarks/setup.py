@@ -38,6 +38,11 @@ class Setup:
     def config(self) -> dict[str, Any]:
         return (TINY if self.tiny else SHAPES)[self.shape]
 
+    @property
+    def shipped_lora(self) -> LoraSpec | None:
+        """Other shapes have other names for their layers, and get the default targets."""
+        return SHIPPED.model.lora if self.shape == "kimi-linear-48b" else LORA
+
     def size(self, full: int) -> int:
         return min(full, full.bit_length() // 2) if self.tiny and full > 1 else full
 

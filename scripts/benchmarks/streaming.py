@@ -1,5 +1,6 @@
 """The real loop on rollouts as long and uneven as real reasoning, with and without lag."""
 
+import gc
 import math
 import time
 from collections.abc import Iterator
@@ -7,15 +8,16 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
-import torch
 
 from benchmarks.setup import SHIPPED, Row, Setup
 from benchmarks.steps import SAMPLES, Enough, run_loop
-from rlmath.model.memory import GIB
+from rlmath.kernels.attention import planned_length
+from rlmath.model.batch import Batch, Demonstration
 from rlmath.planning.timing import uneven_lengths
 from rlmath.recipe.reading import load_recipe
 from rlmath.recipe.schema import Recipe
-from rlmath.rollout.interface import Group, Request, Rollout
+from rlmath.rollout.interface import Group, Request, Rollout, SamplingParams
+from rlmath.rollout.sampler import Sampler
 
 PROMPT_TOKENS = 130
 
@@ -33,11 +35,10 @@ SHORT, LONG = Lengths(920, 2048), Lengths(3700, 8192)
 
 
 def short(setup: Setup) -> Iterator[Row]:
-    yield measure(setup, SHORT, SHIPPED, skipped=2, measured=3)
+    yield measure(setup, SHORT, SHIPPED, skipped=1, measured=3)
 
 
 def short_without_lag(setup: Setup) -> Iterator[Row]:
-    """Run it after `short`, whose kernels it finds compiled."""
     yield measure(setup, SHORT, _shipped("rollout.max_lag=0"), skipped=0, measured=1)
 
 
@@ -83,7 +84,8 @@ def measure(
 
     rollout = recipe.rollout.model_dump(include={"max_lag", "max_batch"})
     rollout |= {"prompts": setup.size(recipe.rollout.prompts), "max_new_tokens": lengths.cap}
-    learner = recipe.model.lora, recipe.learner.micro_batch_tokens
+    learner = setup.shipped_lora, recipe.learner.micro_batch_tokens
+    _warm_up(setup, lengths.cap + 2 * PROMPT_TOKENS)
     rows = run_loop(setup, rollout, 1000, make_group, PROMPT_TOKENS, *learner)[skipped:]
     seconds = step_began[skipped + measured + 1] - step_began[skipped + 1]
     sampling, updating = (sum(row[f"time/{phase}"] for row in rows) for phase in ("sample", "update"))
@@ -101,8 +103,24 @@ def measure(
         "decode_batch": fmean(row["decode_batch"] for row in rows if "decode_batch" in row),
         "lag_mean": fmean(row["lag/mean"] for row in rows),
         "lag_max": max(row["lag/max"] for row in rows),
-        "peak_gib": torch.cuda.max_memory_allocated() / GIB,
     }
+
+
+def _warm_up(setup: Setup, longest: int) -> None:
+    """On four layers, makes what a run makes once: Triton's kernels, and cuDNN's plan for each length."""
+    few = {"num_hidden_layers": min(4, setup.config.get("num_hidden_layers", 4))}
+    few |= {key: kinds[:4] for key, kinds in setup.config.items() if key == "layer_types"}
+    policy, count = setup.load(setup.shipped_lora, **few), setup.size(64)
+    requests = [replace(r, limits=(1 + r.seed[0],) * SAMPLES) for r in setup.requests(count, SAMPLES)]
+    Sampler(policy).sample(requests, SamplingParams(count))
+    policy.checkpoint_activations()
+    for length in [] if setup.tiny else {planned_length(length) for length in range(1, longest)}:
+        batch = Batch.pack([Demonstration([0], [0] * n) for n in (length, 1024)], setup.device)
+        policy.network(batch).logprobs.sum().backward()
+        with torch.no_grad():
+            policy.network(batch)
+    del policy
+    gc.collect()
 
 
 def _give_a_past(group: Group, cap: int, vocabulary: int) -> None:
