@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
+import torch
 
 from benchmarks.setup import SHIPPED, Row, Setup
 from benchmarks.steps import SAMPLES, Enough, run_loop
