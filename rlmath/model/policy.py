@@ -17,6 +17,7 @@ from rlmath.model.families import family_of
 from rlmath.model.loading.adapters import add_adapter, load_adapter
 from rlmath.model.loading.fingerprint import fingerprint
 from rlmath.model.loading.manifest import Base, Manifest
+from rlmath.model.loading.on_disk import OnDiskLoader
 from rlmath.model.loading.packed_experts import ExpertLoader
 from rlmath.model.loading.source import ModelSource, reading
 from rlmath.model.loading.untrained import Untrained, untrained_parts
@@ -191,6 +192,16 @@ def load_sharded_policy(
         stock = materialize(source, mapped, torch.device("cpu"), experts)
     policy = _make_policy(source, stock, lora, dtype, train=True)
     return replace(policy, sharding=Sharding(policy.network, grid, device))
+
+
+def map_policy(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Policy:
+    """A frozen policy whose routed experts stay on disk. On the CPU, its other weights are mapped files."""
+    experts = (
+        OnDiskLoader(source.experts, dtype, device) if source.weights and experts_in_a_layer(source) else None
+    )
+    # An adapter is merged in `dtype`.
+    stock = materialize(source, dtype if source.adapter else stored_dtype(source), device, experts)
+    return _make_policy(source, stock, None, dtype, train=False)
 
 
 def experts_in_a_layer(source: ModelSource) -> int:

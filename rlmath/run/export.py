@@ -1,25 +1,27 @@
-"""`rlmath export`: a checkpoint as one merged model."""
+"""`rlmath export`: a checkpoint as one merged model, which is read and written a part at a time."""
 
+import gc
 from pathlib import Path
 
 import torch
 
 from rlmath.data.sources import load_problems
 from rlmath.errors import UserError
-from rlmath.model.batch import Batch
-from rlmath.model.experts import INT4_EXPERTS
+from rlmath.model.batch import Batch, Demonstration
+from rlmath.model.experts import INT4_EXPERTS, routed_experts, stack_sizes
 from rlmath.model.loading.manifest import Manifest
 from rlmath.model.loading.released import write_released
-from rlmath.model.loading.source import resolve_model
-from rlmath.model.policy import check_loadable, load_policy, make_network
+from rlmath.model.loading.source import ModelSource, resolve_model
+from rlmath.model.memory import free_memory
+from rlmath.model.policy import checked_skeleton, map_policy
+from rlmath.parallel.saving import SHARD_BYTES
+from rlmath.prompting.chat import encode_texts
 from rlmath.prompting.tasks import make_tasks
 from rlmath.prompting.tokenizer import export_tokenizer
 from rlmath.recipe.schema import ModelSpec
-from rlmath.rollout.interface import Request, SamplingParams
-from rlmath.rollout.sampler import Sampler
 from rlmath.storage.atomic import atomic_folder
 
-PROBE_PROBLEMS, PROBE_TOKENS = 8, 32
+PROBE_PROBLEMS = 16
 
 
 @torch.no_grad()
@@ -37,29 +39,10 @@ def export(checkpoint: str, folder: Path, int4: bool = False) -> str:
         layout.config(source.config.get_text_config())
     # The dtype that the weights were stored in, so that they are rounded once at most.
     dtype = torch.bfloat16 if source.config.get_text_config().dtype == torch.bfloat16 else torch.float32
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        check_loadable(source, None, dtype, device, train=False)
-    except UserError:
-        # A fully fine-tuned model is fp32, and may fit only in host memory.
-        device = torch.device("cpu")
-        check_loadable(source, None, dtype, device, train=False)
-    policy = load_policy(source, None, dtype, device, train=False)
-
-    tasks = make_tasks(
-        load_problems("arithmetic_test", "test")[:PROBE_PROBLEMS], source.tokenizer, source.prompt_format
-    )
-    requests = [Request(task.tokens, 1, (index,)) for index, task in enumerate(tasks)]
-    groups = Sampler(policy).sample(requests, SamplingParams(PROBE_TOKENS))
-    probe = Batch.pack([rollout for (rollout,) in groups], device)
+    device = _choose_device(source, dtype)
+    policy, probe = map_policy(source, dtype, device), _probe(source, device)
     before = policy.network(probe).logprobs
-
     merged = policy.adapter.merge_and_unload() if policy.adapter else policy.stock
-    if layout:
-        for name, tensor in merged.state_dict().items():
-            if tensor.is_floating_point():
-                tensor.copy_(tensor.to(layout.dtype(name)))
-    error = (make_network(merged, dtype)(probe).logprobs - before).abs()
 
     # An empty folder may be the working directory or a mount point, so it is filled and not replaced.
     is_there = folder.exists()
@@ -68,16 +51,40 @@ def export(checkpoint: str, folder: Path, int4: bool = False) -> str:
         if layout:
             write_released(merged, layout, partial, int4, policy.untrained)
         else:
-            merged.save_pretrained(partial)
+            merged.save_pretrained(partial, max_shard_size=SHARD_BYTES)
         if policy.untrained:
             policy.untrained.copy_processors(partial)
         export_tokenizer(source.tokenizer, partial)
         Manifest(**dict(source.prompt_format)).write(partial)
+        del policy, merged
+        # What was written is read back, since rounding the weights in place would copy them all.
+        gc.collect()
+        written = map_policy(resolve_model(ModelSpec(path=str(partial))), dtype, device)
+        error = (written.network(probe).logprobs - before).abs()
     if is_there:
         for path in staged.iterdir():
             path.rename(folder / path.name)
         staged.rmdir()
     return (
         f"Merging and rounding moved log-probs by {error.mean():.2g} on average and {error.max():.2g} "
-        f"at most, over {len(error)} sampled tokens.{caveat}\nThe model is in {folder}"
+        f"at most, over {len(error)} tokens of answers to sums.{caveat}\nThe model is in {folder}"
+    )
+
+
+def _choose_device(source: ModelSource, dtype: torch.dtype) -> torch.device:
+    """A GPU if it can compute with the experts, and hold the other weights beside two layers of them."""
+    model, gpu = checked_skeleton(source, None), torch.device("cuda")
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() < source.experts.least_capability:
+        return torch.device("cpu")
+    layers = [sum(stack_sizes(experts)) for experts in routed_experts(model).values() if source.family]
+    held = model.num_parameters() - sum(layers[2:])
+    return gpu if held * dtype.itemsize < free_memory(gpu) else torch.device("cpu")
+
+
+def _probe(source: ModelSource, device: torch.device) -> Batch:
+    problems = load_problems("arithmetic_test", "test")[:PROBE_PROBLEMS]
+    tasks = make_tasks(problems, source.tokenizer, source.prompt_format)
+    replies = encode_texts(source.tokenizer, [f"\\boxed{{{problem.answer}}}" for problem in problems])
+    return Batch.pack(
+        [Demonstration(task.tokens, reply) for task, reply in zip(tasks, replies, strict=True)], device
     )

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from rlmath.kernels.experts import Stored
 from rlmath.model.experts import routed_experts
-from rlmath.model.experts.format import STACKS, ExpertFormat
+from rlmath.model.experts.format import STACKS, ExpertFormat, stack_shape
 from rlmath.model.experts.split import SplitExperts
 from rlmath.model.loading.fingerprint import keep_sample
 from rlmath.parallel.peers import Peers
@@ -52,10 +52,18 @@ class ExpertLoader:
         for name, stock in routed_experts(shapes).items():
             experts = SplitExperts(stock, self.peers) if self.peers else stock
             held = self.peers.share(stock.num_experts) if self.peers else range(stock.num_experts)
-            experts.format, experts.config = self.target, model.config
+            experts.config, stacks = model.config, partial(_read_stack, read, name, stock)
             for stack in STACKS:
-                read_some = partial(read, f"{name}.{stack}", getattr(stock, stack))
-                keep_sample(experts, stack, read_some(slice(-1, None)))
-                self.target.store(experts, stack, read_some(slice(held.start, held.stop)), self.dtype)
+                keep_sample(experts, stack, stacks(slice(-1, None), stack))
+            self.fill(experts, partial(stacks, slice(held.start, held.stop)))
             model.set_submodule(name, experts)
         model.__class__ = type(shapes)
+
+    def fill(self, experts: Any, read: Callable[[str], Stored]) -> None:
+        experts.format = self.target
+        for stack in STACKS:
+            self.target.store(experts, stack, read(stack), self.dtype)
+
+
+def _read_stack(read: StackReader, name: str, stock: Any, some: slice, stack: str) -> Stored:
+    return read(f"{name}.{stack}", torch.empty(stack_shape(stock, stack), device="meta"), some)

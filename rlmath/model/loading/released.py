@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -89,14 +88,13 @@ class TensorReader:
         return tensor[rows].to(self.device)
 
 
-@contextmanager
 def tensors_in(
     folder: Path, layout: ReleaseLayout, config: PreTrainedConfig, device: torch.device
-) -> Iterator[TensorReader]:
-    with ExitStack() as stack:
-        files = [stack.enter_context(safe_open(file, "pt")) for file in folder.glob("model*.safetensors")]
-        holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
-        yield TensorReader(holders, layout, config, device)
+) -> TensorReader:
+    """The files stay mapped for as long as the reader lives."""
+    files = [safe_open(file, "pt") for file in folder.glob("model*.safetensors")]
+    holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
+    return TensorReader(holders, layout, config, device)
 
 
 def write_released(

@@ -13,6 +13,7 @@ from transformers.utils import cached_file
 
 from rlmath.errors import UserError
 from rlmath.kernels.fp8 import Matrices
+from rlmath.model.experts.format import STACKS
 from rlmath.model.loading.packed_experts import ExpertLoader, without_experts
 from rlmath.model.loading.released import tensors_in
 from rlmath.model.loading.source import ModelSource, find_file, reading
@@ -97,7 +98,8 @@ def materialize(
     missing = set(report["missing_keys"])
     folder = Path(cached_file(source.weights, "config.json", revision=source.revision)).parent
     if (family := source.family) and family.layout and (experts or any(folder.glob("model*.safetensors"))):
-        with reading("weights", source.weights), tensors_in(folder, family.layout, config, device) as read:
+        with reading("weights", source.weights):
+            read = tensors_in(folder, family.layout, config, device)
             for name, parameter in model.named_parameters():
                 is_exact = name.endswith(family.fp32_weights)
                 # Only routed experts can stay packed. Any other matrix that is saved so is widened.
@@ -141,7 +143,7 @@ def _draw(
     if experts:
         drawn = model.state_dict()
 
-        @functools.lru_cache(maxsize=1)
+        @functools.lru_cache(maxsize=len(STACKS))
         def stack(name: str, shape: torch.Size) -> torch.Tensor:
             """Whole, so that a seed draws the same for any number of processes."""
             if portable:

@@ -155,7 +155,6 @@ def test_the_learner_and_the_engine_match_the_stock_model_on_the_rounded_weights
 def test_export_keeps_the_experts_as_the_library_packs_them_and_merges_the_rest(
     wide, compressed, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("rlmath.run.export.PROBE_TOKENS", 2)
     monkeypatch.setattr("rlmath.model.loading.released.SHARD_BYTES", 30_000)
     policy = load(path=str(wide), experts="int4")
     move_adapter(policy)
