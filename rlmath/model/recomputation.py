@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from rlmath.kernels.logprobs import CHUNK_ELEMENTS
 from rlmath.model.experts import stack_sizes
-from rlmath.model.memory import ADAM, GRADIENT
+from rlmath.model.memory import GRADIENT
 
 # The rest is lost to fragmentation.
 USABLE_SHARE = 0.9
@@ -28,7 +28,7 @@ class UpdateBytes(NamedTuple):
     """Bounds for one micro-batch, beside the weights."""
 
     state: int
-    """Gradients and Adam's moments, which may not exist yet."""
+    """Gradients, which may not exist yet."""
     passing: int
     """With every layer recomputed."""
     per_feed_forward: int
@@ -82,7 +82,7 @@ def update_bytes(decoder: Any, tokens: int, shards: int | None) -> UpdateBytes:
     if decoder.peers:
         # All the peers' tokens and their sums, and room for twice a fair share of the experts' work.
         passing += 2 * peers * tokens * config.hidden_size * decoder.dtype.itemsize + feed_forward
-    return UpdateBytes((GRADIENT + ADAM) * own, passing, feed_forward, sum(mixers) // len(layers))
+    return UpdateBytes(GRADIENT * own, passing, feed_forward, sum(mixers) // len(layers))
 
 
 def shards_of(module: nn.Module) -> int | None:

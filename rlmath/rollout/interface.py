@@ -86,7 +86,7 @@ class Reserve:
     """A smaller update would gain less from that than it costs to move the cache."""
 
     def room_for(self, tokens: int) -> int:
-        return max(self.passing, self.ample * (tokens >= self.ample_from_tokens))
+        return self.lasting + max(self.passing, self.ample * (tokens >= self.ample_from_tokens))
 
 
 Watcher = Callable[[int], None]

@@ -92,8 +92,9 @@ def _steps(setup: Setup, policy: Policy, recipe: Recipe, processes: int, rollout
                 engine.step()
             while not nearly_done.is_finished:
                 engine.step()
-            in_flight = len(engine.scheduler.samples)
-            engine.pause(learner.reserve().passing)
+            in_flight, sampling = len(engine.scheduler.samples), _peak_gib(engine)
+            engine.pause(learner.reserve().room_for(0))
+            _peak_gib(engine)
             examples = [
                 Example(rollout, 0, np.full(len(rollout.tokens), (-1.0) ** place), place)
                 for place, rollout in enumerate(nearly_done.in_order())
@@ -101,6 +102,7 @@ def _steps(setup: Setup, policy: Policy, recipe: Recipe, processes: int, rollout
             with stopwatch() as elapsed:
                 metrics = learner.update(examples, step)
                 seconds = elapsed()
+            updating = _peak_gib(engine)
             engine.resume()
             yield {
                 "step": step,
@@ -110,8 +112,21 @@ def _steps(setup: Setup, policy: Policy, recipe: Recipe, processes: int, rollout
                 "update_s": seconds,
                 "update_tokens_per_s": sum(input_length(example.rollout) for example in examples) / seconds,
                 "grad_norm": metrics["grad_norm"],
-                "peak_gib": torch.cuda.max_memory_allocated() / GIB,
+                "sampling_gib": sampling,
+                "updating_gib": updating,
+                "peak_gib": max(sampling, updating),
             }
+
+
+def _peak_gib(engine: DecodingEngine) -> float:
+    """Since the last call. A cache that can be parked is not among torch's counts."""
+    if not torch.cuda.is_available():
+        return 0.0
+    peak, runner = torch.cuda.max_memory_allocated(), engine.runner
+    torch.cuda.reset_peak_memory_stats()
+    return (
+        peak + sum(part.nbytes for part in runner.cache.tensors if part not in runner.parking.parked)
+    ) / GIB
 
 
 def _nearly_done(setup: Setup, samples: int, limit: int) -> Group:
