@@ -19,6 +19,7 @@ from benchmarks.setup import stopwatch
 from benchmarks.shapes import TINY
 from rlmath.model.batch import Batch
 from rlmath.model.loading.source import resolve_model
+from rlmath.model.memory import prefer_growing_segments
 from rlmath.model.policy import load_policy, load_sharded_policy, resolve_dtype
 from rlmath.parallel.processes import join_processes
 from rlmath.parallel.tensors import Share
@@ -133,6 +134,7 @@ def _gradient_error(trainee: Trainee, whole: nn.Module, of_experts: bool) -> Ten
 
 
 def main() -> None:
+    prefer_growing_segments()
     with join_processes() as state:
         if not dist.is_initialized():
             sys.exit(f"Start it with the launcher:\n{__doc__.splitlines()[-1]}")

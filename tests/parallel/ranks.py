@@ -2,6 +2,7 @@
 
 import atexit
 import faulthandler
+import gc
 import json
 import os
 import re
@@ -97,6 +98,7 @@ def run_plan(plan, rank):
 if __name__ == "__main__":
     # The launcher reports a crashed rank by its signal alone.
     faulthandler.enable()
+    gc.freeze()
     rank, seen = os.environ["RANK"], {}
 
     # Exit handlers run in reverse order, so this one runs after rlmath's.

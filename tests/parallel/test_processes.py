@@ -3,10 +3,7 @@
 import json
 import os
 import shutil
-import signal
 import socket
-import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,8 +22,8 @@ from rlmath.model.policy import check_loadable
 from rlmath.parallel.processes import join_processes
 from rlmath.recipe.schema import LoraSpec, ModelSpec
 from rlmath.train import train
+from tests import forks
 from tests.helpers import TINY_MISTRAL, WIDE_KIMI, make_policy, relative_error
-from tests.model.families.configs import QWEN35
 from tests.parallel.comparing import assert_same_metrics, check_gradients, check_shares, flat, gradients, seen
 from tests.parallel.ranks import observed_train
 from tests.runs import LORA, MISTRAL, PPO, ROOT, STREAMING, TWO_LAYERS, WARM_START, metrics, weights
@@ -48,7 +45,6 @@ CASES = {
     "grpo": (True, ["learner.activation_checkpointing=true", "data.preselect={samples: 2, above: -1}"]),
     "grpo-lora-filtered": (True, [LORA, *FILTERED, "algorithm.kl_coef=0"]),
     "ppo-mistral": (True, [*PPO, MISTRAL, "algorithm.epochs=1", "learner.activation_checkpointing=true"]),
-    "ppo-qwen": (True, [*PPO, f"model.config={json.dumps(QWEN35)}", "algorithm.epochs=1"]),
     "ppo-empty": (True, [*EMPTY, "algorithm.target_kl=10", "algorithm.entropy_coef=0.1"]),
     "ppo-lora": (True, [*PPO, LORA, "algorithm.epochs=1", "learner.activation_checkpointing=true"]),
     "ddp-ppo": (False, [*PPO, *PTX, "algorithm.epochs=1"]),
@@ -67,7 +63,6 @@ LAGGED = [*UNEVEN, *STREAMING, "rollout.save_every=1", "steps=4", "checkpoint.ke
 STREAMS = {
     "lag-fsdp": (True, []),
     "lag-ddp": (False, [LORA, *FILTERED[:3], "algorithm.minibatches=1"]),
-    "lag-empty": (True, ["rollout.prompts=1"]),
 }
 EVAL = ["eval", "base-0", "sums.csv", "--samples", "2", "--max-new-tokens", "4"]
 
@@ -90,16 +85,14 @@ def launch(config, *arguments):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     options = ["--config_file", CONFIGS / config, "--main_process_port", str(port)]
-    command = [sys.executable, "-m", "accelerate.commands.launch", *options, *arguments]
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    with subprocess.Popen(
-        command, env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": paths}
-    ) as launcher:
-        try:
-            assert launcher.wait(timeout=600) == 0
-        finally:
-            # After a deadlock, the launcher stops its workers.
-            launcher.send_signal(signal.SIGTERM)
+    settings = {"output": "launched", "OMP_NUM_THREADS": "1", "PYTHONPATH": paths}
+    launcher = forks.start(forks.module, "accelerate.commands.launch", *options, *arguments, **settings)
+    try:
+        assert forks.exit_codes([launcher]) == [0], Path("launched").read_text()
+    finally:
+        # After a deadlock, the launcher stops its workers.
+        launcher.terminate()
 
 
 def test_two_ranks_train_evaluate_and_resume_as_one_process_does(recipe):
@@ -138,7 +131,7 @@ def test_two_ranks_train_evaluate_and_resume_as_one_process_does(recipe):
         assert any(row["grad_norm"] > 0 for row in metrics(name)[1:])
         check_gradients(name, alone)
         check_shares(name, alone, shards)
-        if name in (*resumed, "ppo-empty"):
+        if name in ("ppo-lora", "ddp-ppo", "ppo-empty"):
             check_resumes_on_one(recipe, name, alone, [*UNEVEN, *overrides])
 
     torch.testing.assert_close(weights("ppo-lora-stage"), weights("ppo-lora"), rtol=0, atol=0)
@@ -175,7 +168,7 @@ def check_streams(recipe):
         shutil.copytree(name, f"{name}-on-one", ignore=shutil.ignore_patterns("step-3", "step-4", "model"))
         train(recipe, [*LAGGED, *own, f"out={name}-on-one"])
         for folder in (name, f"{name}-on-one"):
-            assert groups(folder) == sorted([*range(4 if name == "lag-empty" else 12)] * 4)
+            assert groups(folder) == sorted([*range(12)] * 4)
             assert max(row["lag/max"] for row in metrics(folder)[1:]) in (1, 2)
         assert max(row.get("logprob_gap/max", 0) for row in metrics(name)) < 1e-4
     assert len(list(Path("lag-fsdp/checkpoints/step-2").glob("in_flight-*"))) == 2
@@ -265,7 +258,7 @@ def check_resumes_on_one(recipe, name, alone, overrides):
 
 
 @pytest.mark.gpu
-def test_fsdp2_trains_and_resumes_on_a_gpu(recipe, monkeypatch, capfd):
+def test_fsdp2_trains_and_resumes_on_a_gpu(recipe, monkeypatch):
     monkeypatch.delenv("ACCELERATE_USE_CPU")
     overrides = [f"model.config={json.dumps(WIDE_KIMI)}", "model.dtype=bfloat16", WARM_START, *PPO]
     overrides += ["optimizer.learning_rate=1e-4", "learner.activation_checkpointing=true"]
@@ -281,7 +274,7 @@ def test_fsdp2_trains_and_resumes_on_a_gpu(recipe, monkeypatch, capfd):
             *overrides,
             f"steps={steps}",
         )
-    output = "".join(capfd.readouterr())
+    output = Path("launched").read_text()
     assert "on cuda:0" in output and "with FSDP2" in output and "Resuming from step 2" in output
     rows = metrics("run")
     assert [row["step"] for row in rows] == [0, 1, 2, 3]

@@ -1,17 +1,16 @@
 """When one process fails, the others stop, and one message names the process and the cause."""
 
-import os
 import re
 import signal
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from torch.distributed import TCPStore
 
 from rlmath.parallel import board, sentinel
 from tests import forks
+from tests.forks import exit_codes, without_a_launcher
 from tests.runs import ROOT, TWO_LAYERS
 from tests.train import faulty_command
 
@@ -22,36 +21,6 @@ CAUSES = {
     "kill": r"Error: It was killed, or it crashed\. [^\n]*",
     "vanish": r"Error: Its machine has not answered [^\n]*",
 }
-
-
-class Processes(list):
-    def __init__(self):
-        self.store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-
-
-@contextmanager
-def without_a_launcher(count, function, *arguments, output="output", **environment):
-    """Nothing signals these processes, just as a launcher cannot reach another machine's."""
-    processes = Processes()
-    environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(processes.store.port)}
-    environment |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
-    for rank in map(str, range(count)):
-        place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": str(count)}
-        processes.append(forks.start(function, *arguments, output=output, **place, **environment))
-    try:
-        yield processes
-    finally:
-        for process in processes:
-            if process.is_alive():
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.kill()
-
-
-def exit_codes(processes):
-    for process in processes:
-        process.join(120)
-    return [process.exitcode for process in processes]
 
 
 def printed(output="output"):

@@ -19,6 +19,7 @@ class _ReadWhenUsed(ExpertFormat):
     read: Callable[[str], Stored] = field(compare=False)
 
     def matrices(self, experts: Any, stack: str) -> Stored:
+        # The module keeps only shapes, so a copy of it holds the stack for as long as that is used.
         holder = copy.deepcopy(experts, {id(self): self.target})
         self.target.store(holder, stack, self.read(stack), self.dtype)
         return self.target.matrices(holder, stack)
