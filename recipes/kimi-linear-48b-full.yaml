@@ -1,13 +1,9 @@
-# Full fine-tuning of the released Instruct checkpoint, for 32 H200s under accelerate/multi-node.yaml.
-# It has not been run. The memory below is computed; docs/scaling.md explains it.
+# Full fine-tuning of the released Instruct checkpoint, for one machine of 8 H200s:
 #
-#   GiB on each GPU, before activations and the rollout cache (an H200 has 140)
-#   GPUs   sampling   updating
-#      8      160.1       91.5   does not fit
-#     16      125.8       45.7   leaves little for the cache
-#     32      108.7       22.9
+#   accelerate launch --config_file recipes/accelerate/fsdp2.yaml -m rlmath train kimi-linear-48b-full
 #
-# The first machine needs 366 GiB of free host memory, and a checkpoint takes 549 GiB of disk.
+# It has not been run on several GPUs. docs/scaling.md says what has, and what other numbers of GPUs need.
+# A checkpoint takes 549 GiB of disk.
 steps: 300
 
 model:
@@ -19,11 +15,10 @@ data:
   drop_long_prompts: true
 
 rollout:
-  # Four prompts a GPU. Under this lag it has up to 160 sequences, which hold at most 17.5 GiB of cache.
   prompts: 128
   samples: 8
   max_new_tokens: 8192
-  # With few sequences on each GPU, later steps' prompts are what fills a decoding step.
+  # A step has 128 sequences for each GPU, and later steps' prompts fill the rest of its batch.
   max_lag: 4
 
 algorithm:
@@ -36,7 +31,7 @@ optimizer:
   warmup_steps: 10
 
 learner:
-  # Each micro-batch gathers every layer twice, so a large one is the cheap one.
+  # Each micro-batch gathers and casts the weights anew, so a large one is the cheap one.
   micro_batch_tokens: 32768
   activation_checkpointing: true
 

@@ -1,4 +1,4 @@
-# The GPUs of one machine share the trainable weights, their gradients and the optimizer.
+# The GPUs of one machine share the routed experts, the trainable weights, their gradients and the optimizer.
 # Pass --num_processes for another number of GPUs. Precision and activation checkpointing are in the recipe.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP

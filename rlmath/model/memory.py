@@ -35,9 +35,12 @@ class Footprint:
 
     def sampling(self, dtype: torch.dtype, share_routed: float) -> float:
         """Bytes on one device, for each trainable parameter."""
+        return self._state(WEIGHT + ADAM) + self.copy(dtype, share_routed)
+
+    def copy(self, dtype: torch.dtype, share_routed: float) -> float:
+        """The part of that which the sampler reads."""
         has_copy = self.shards is not None or dtype != torch.float32
-        copied = 1 - share_routed + share_routed / self.peers
-        return self._state(WEIGHT + ADAM) + dtype.itemsize * has_copy * copied
+        return dtype.itemsize * has_copy * (1 - share_routed + share_routed / self.peers)
 
     def updating(self, dtype: torch.dtype) -> float:
         keeps_copy = self.shards is None and dtype != torch.float32

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from rlmath.errors import UserError
 from rlmath.model.decoder import Decoder
-from rlmath.model.experts import UNPACKED, count_routed, routed_experts
+from rlmath.model.experts import UNPACKED, count_routed, experts_in_a_layer, routed_experts
 from rlmath.model.families import family_of
 from rlmath.model.loading.adapters import add_adapter, load_adapter
 from rlmath.model.loading.fingerprint import fingerprint
@@ -178,7 +178,7 @@ def load_sharded_policy(
 ) -> Policy:
     """Every process calls it. Each reads its own experts, and its own rows of the other trainable weights."""
     source = source if lora else replace(source, experts=UNPACKED)
-    grid = make_grid(device, count := experts_in_a_layer(source))
+    grid = make_grid(device, count := count_experts(source))
     experts = (
         ExpertLoader(source.experts, dtype if lora else torch.float32, device, grid.peers) if count else None
     )
@@ -197,17 +197,16 @@ def load_sharded_policy(
 def map_policy(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Policy:
     """A frozen policy whose routed experts stay on disk. On the CPU, its other weights are mapped files."""
     experts = (
-        OnDiskLoader(source.experts, dtype, device) if source.weights and experts_in_a_layer(source) else None
+        OnDiskLoader(source.experts, dtype, device) if source.weights and count_experts(source) else None
     )
     # An adapter is merged in `dtype`.
     stock = materialize(source, dtype if source.adapter else stored_dtype(source), device, experts)
     return _make_policy(source, stock, None, dtype, train=False)
 
 
-def experts_in_a_layer(source: ModelSource) -> int:
-    """The routed experts that sharding shares out, or 0."""
-    layers = routed_experts(skeleton(source.config)).values() if source.family else ()
-    return min((experts.num_experts for experts in layers), default=0)
+def count_experts(source: ModelSource) -> int:
+    """Those in a layer that our own layers run, or 0."""
+    return experts_in_a_layer(skeleton(source.config)) if source.family else 0
 
 
 def _make_policy(

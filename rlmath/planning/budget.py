@@ -8,12 +8,15 @@ import torch
 
 from rlmath.errors import UserError
 from rlmath.model.decoder import Decoder
-from rlmath.model.experts import count_routed, routed_experts
+from rlmath.model.experts import count_routed, experts_in_a_layer, routed_experts
+from rlmath.model.experts.split import SplitExperts
 from rlmath.model.loading.source import ModelSource
 from rlmath.model.memory import GIB, GRADIENT, Footprint
 from rlmath.model.network import Network
 from rlmath.model.policy import checked_skeleton, make_network, resolve_dtype
 from rlmath.model.recomputation import Kept, UpdateBytes, update_bytes
+from rlmath.parallel.grid import count_peers
+from rlmath.parallel.peers import Peers
 from rlmath.planning.cards import Card
 from rlmath.prompting.tasks import Task
 from rlmath.recipe.schema import LoraSpec, Precision, Recipe
@@ -26,6 +29,7 @@ from rlmath.train.collecting.draws import typical_requests
 SHARE_OF_BOUND_USED = 0.75
 # A quarter of a host with 256 GiB for each GPU.
 HOST_BYTES_FOR_PARKING = 64 * GIB
+GPUS_A_MACHINE = 8
 
 
 @dataclass(frozen=True)
@@ -38,18 +42,29 @@ class Shapes:
     routed: int
     """Parameter counts. The routed experts are among the frozen, or among the trained."""
     source: ModelSource
+    is_sharded: bool
+    """Several GPUs are planned with FSDP2, but for an adapter on a dense model, which would gain nothing."""
+    peers: int
+    """How many GPUs share out the routed experts. The network has the fullest one's."""
 
     @staticmethod
-    def of(source: ModelSource, lora: LoraSpec | None, precision: Precision) -> "Shapes":
+    def of(
+        source: ModelSource, lora: LoraSpec | None, precision: Precision, per_machine: int = 0
+    ) -> "Shapes":
+        """`per_machine` is from `gpus_per_machine`."""
         model = checked_skeleton(source, lora)
-        for experts in routed_experts(model).values():
-            experts.format = source.experts
         trained, routed = (
             model.num_parameters(only_trainable=True),
             count_routed(model) if source.family else 0,
         )
+        frozen, is_sharded = model.num_parameters() - trained, bool(per_machine and (routed or not lora))
+        peers = count_peers(per_machine, experts_in_a_layer(model)) if routed and is_sharded else 1
+        for name, experts in routed_experts(model).items():
+            if routed and is_sharded:
+                model.set_submodule(name, experts := SplitExperts(experts, Peers(peers - 1, peers)))
+            experts.format = source.experts
         network = make_network(model, resolve_dtype(precision, torch.device("cuda")))
-        return Shapes(network, model.num_parameters() - trained, trained, routed, source)
+        return Shapes(network, frozen, trained, routed, source, is_sharded, peers)
 
 
 @dataclass(frozen=True)
@@ -69,14 +84,15 @@ class Budget:
         return max(sum(self.sampling.values()), sum(self.updating.values()))
 
 
-def shards_for(recipe: Recipe, gpus: int) -> int | None:
-    """Full fine-tuning on several GPUs is planned with FSDP2, and an adapter with DDP."""
-    return gpus if gpus > 1 and recipe.model.lora is None else None
+def gpus_per_machine(gpus: int) -> int:
+    """0 for a single process."""
+    return math.gcd(gpus, GPUS_A_MACHINE) if gpus > GPUS_A_MACHINE else gpus * (gpus > 1)
 
 
 def make_budget(shapes: Shapes, recipe: Recipe, tasks: list[Task], card: Card, gpus: int) -> Budget:
     network, spec, total = shapes.network, recipe.rollout, card.gib * GIB
-    footprint = Footprint(recipe.algorithm.kl_coef > 0, recipe.algorithm.has_critic, shards_for(recipe, gpus))
+    shards = gpus if shapes.is_sharded else None
+    footprint = Footprint(recipe.algorithm.kl_coef > 0, recipe.algorithm.has_critic, shards, shapes.peers)
     frozen = footprint.frozen(shapes.frozen, shapes.routed, network.dtype, shapes.source.experts)
     share_routed = 0 if shapes.frozen else shapes.routed / shapes.trained
     sampling, updating = (
@@ -95,7 +111,10 @@ def make_budget(shapes: Shapes, recipe: Recipe, tasks: list[Task], card: Card, g
         needs, layers = update_bytes(network, tokens, footprint.shards), len(network.model.layers)
         room = update_bytes(network, recipe.most_tokens_a_pass, footprint.shards).room
         requests = typical_requests(tasks, (1 + spec.max_lag) * groups, spec.samples)
-        left = left_beside(Reserve(0, room) if spec.max_lag else None, max(0, free), HOST_BYTES_FOR_PARKING)
+        # Under FSDP2, a pause also gives up the copy of the weights that sampling reads.
+        gathered = shapes.trained * footprint.copy(network.dtype, share_routed) if shards else 0
+        yielded = HOST_BYTES_FOR_PARKING + int(gathered)
+        left = left_beside(Reserve(0, room) if spec.max_lag else None, max(0, free), yielded)
         limits = spec.max_new_tokens, spec.max_batch or ENGINE_BATCH, left, HOST_BYTES_FOR_PARKING
         try:
             capacity = plan_capacity(network, requests, *limits, continues=spec.max_lag > 0)

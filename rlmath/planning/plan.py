@@ -7,7 +7,7 @@ from rlmath.errors import UserError
 from rlmath.model.decoder import Decoder
 from rlmath.model.experts import UNPACKED
 from rlmath.model.memory import GIB
-from rlmath.planning.budget import Budget, Shapes, make_budget, shards_for
+from rlmath.planning.budget import Budget, Shapes, gpus_per_machine, make_budget
 from rlmath.planning.cards import Card
 from rlmath.planning.costs import Times, disk_bytes, times
 from rlmath.planning.preview import Trial, try_rewards
@@ -49,7 +49,7 @@ def make_plan(name: str, overrides: Sequence[str], card: Card, gpus: int) -> Pla
     recipe = with_own_defaults(load_recipe(name, overrides))
     run = check_run(recipe)
     sizer = _Sizer(run)
-    shapes, budget = sizer.shapes(recipe, recipe.model.lora), sizer.budget(recipe, card, gpus)
+    shapes, budget = sizer.shapes(recipe, recipe.model.lora, gpus), sizer.budget(recipe, card, gpus)
     prompt, trials = try_rewards(recipe, run.source, run.inputs)
 
     def fits(changes: list[str], card: Card, gpus: int) -> bool:
@@ -70,7 +70,7 @@ def make_plan(name: str, overrides: Sequence[str], card: Card, gpus: int) -> Pla
         trials=trials,
         gpu=card.name,
         gpus=gpus,
-        launch="FSDP2" if shards_for(recipe, gpus) else "DDP" if gpus > 1 else "one process",
+        launch="FSDP2" if shapes.is_sharded else "DDP" if gpus > 1 else "one process",
         is_measured=card.is_measured,
         card_gib=card.gib,
         sampling_gib=_in_gib(budget.sampling),
@@ -93,22 +93,27 @@ class _Sizer:
         self.run = run
         self._shapes: dict[str, Shapes] = {}
 
-    def shapes(self, recipe: Recipe, lora: LoraSpec | None) -> Shapes:
+    def shapes(self, recipe: Recipe, lora: LoraSpec | None, gpus: int) -> Shapes:
         source = self.run.source.with_experts(recipe.model.experts)
-        settings = source if lora else replace(source, experts=UNPACKED), lora, recipe.model.dtype
+        settings = (
+            source if lora else replace(source, experts=UNPACKED),
+            lora,
+            recipe.model.dtype,
+            gpus_per_machine(gpus),
+        )
         if (key := repr((settings[0].experts, *settings[1:]))) not in self._shapes:
             self._shapes[key] = Shapes.of(*settings)
         return self._shapes[key]
 
     def budget(self, recipe: Recipe, card: Card, gpus: int) -> Budget:
-        shapes, tasks = self.shapes(recipe, recipe.model.lora), self.run.inputs.tasks
+        shapes, tasks = self.shapes(recipe, recipe.model.lora, gpus), self.run.inputs.tasks
         budget = make_budget(shapes, recipe, tasks, card, gpus)
         try:
             shapes.source.experts.check_card(card.name, card.capability)
         except UserError:
             return replace(budget, obstacle=f"it cannot compute with {shapes.source.experts.name} experts")
         if self.run.pending_warm_start and warm_start_lora(recipe, self.run.source) != recipe.model.lora:
-            whole = make_budget(self.shapes(recipe, None), recipe, tasks, card, gpus)
+            whole = make_budget(self.shapes(recipe, None, gpus), recipe, tasks, card, gpus)
             if whole.obstacle:
                 return replace(whole, obstacle=f"the warm start trains every weight, and {whole.obstacle}")
         return budget

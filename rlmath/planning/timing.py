@@ -41,6 +41,7 @@ class Pace:
         assert isinstance(network, Decoder)
         self.prompt, self.layers, self.trains_all = prompt, len(network.model.layers), not shapes.frozen
         gates = [layer.mlp.gate for layer in network.model.layers if layer.is_sparse]
+        self.peers = shapes.peers
         self.active = gates[0].top_k / len(gates[0].weight) if gates else 0.0
         embeddings = network.model.embed_tokens.weight
         only_looked_up = 0 if embeddings is network.lm_head.weight else embeddings.numel()
@@ -63,8 +64,8 @@ class Pace:
         )
 
     def decoding_step(self, batch: float, context: float) -> float:
-        """It reads each expert that a token chose, and each sequence's state and tokens."""
-        experts = self.routed_bytes * (1 - (1 - self.active) ** batch)
+        """It reads each of its experts that any peer's token chose, and each sequence's state and tokens."""
+        experts = self.routed_bytes / self.peers * (1 - (1 - self.active) ** (batch * self.peers))
         # A state is read in every step, and written in only some.
         caches = batch * (1.5 * self.sequence_bytes + context * self.token_bytes)
         return self.layers * LAUNCH_SECONDS_A_LAYER + (self.dense_bytes + experts + caches) / self.bandwidth

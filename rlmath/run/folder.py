@@ -1,4 +1,4 @@
-"""The run folder. Only the first process writes to it."""
+"""The run folder. Only the first process writes to it, but for the files of a large save."""
 
 import json
 import logging

@@ -13,7 +13,7 @@ from rlmath.model.memory import Footprint, explain_out_of_memory, prefer_growing
 from rlmath.model.policy import (
     Policy,
     check_loadable,
-    experts_in_a_layer,
+    count_experts,
     load_policy,
     load_sharded_policy,
     resolve_dtype,
@@ -59,7 +59,7 @@ def _run(recipe: Recipe, shards: bool, make_group: GroupMaker) -> None:
     is_from_another_run = source.manifest and not (holder.start.exists() or holder.warm_start.exists())
     alone = Footprint()
     if shards:
-        peers = count_peers(processes_per_machine(), experts_in_a_layer(source))
+        peers = count_peers(processes_per_machine(), count_experts(source))
         alone = Footprint(shards=state.num_processes, peers=peers)
     footprint = replace(
         alone, reference=recipe.algorithm.kl_coef > 0, critic=inputs.objective.advantage is None

@@ -105,6 +105,22 @@ def test_a_run_that_does_not_fit_is_refused_with_settings_that_do(large, card, o
         assert command(large, *overrides, "--gpu", card, *offered.split()).exit_code == 0
 
 
+def test_experts_are_shared_out_within_a_machine_as_the_manual_says(large):
+    manual = (ROOT / "docs/scaling.md").read_text()
+    for training, gpus, card in [
+        ("Full", 8, "H200"),
+        ("Full", 16, "H100"),
+        ("LoRA, bf16 experts", 8, "H100"),
+    ]:
+        overrides = ["model.lora=null"] * (training == "Full") + ["learner.activation_checkpointing=true"]
+        rollout = "rollout={prompts: 128, max_new_tokens: 8192, max_lag: 4}"
+        plan = make_plan(large, [*overrides, rollout], CARDS[card.lower()], gpus)
+        part = "trained weights and their state" if training == "Full" else "frozen weights"
+        assert plan.fits and plan.launch == "FSDP2" and plan.sequences > 256
+        gib = f"{plan.sampling_gib[part]:.1f} | {plan.updating_gib[part]:.1f}"
+        assert f"| {training} | {gpus} | {gib} | {card} |" in manual
+
+
 def test_the_plan_shows_what_training_then_does_and_writes_nothing(recipe):  # noqa: F811
     Path("mine.py").write_text(
         "def chatty(completions):\n    print('hi')\n    return [0.5] * len(completions)\n"

@@ -18,6 +18,10 @@ def routed_experts(model: Any) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if name.endswith(".experts")}
 
 
+def experts_in_a_layer(model: Any) -> int:
+    return min((experts.num_experts for experts in routed_experts(model).values()), default=0)
+
+
 def count_routed(model: Any) -> int:
     return sum(sum(stack_sizes(experts)) for experts in routed_experts(model).values())
 
