@@ -57,11 +57,9 @@ def project_pairs(inputs: Tensor, routes: Routes, matrices: Stored, gated: bool,
 
     `among` is the number of experts that the tokens chose from, if `matrices` holds only some.
     """
-    (experts, rows, _), (tokens, active), width = matrices.weight.shape, routes.chosen.shape, inputs.shape[1]
-    outputs, tiling = (
-        rows // (1 + gated),
-        choose_tiling(tokens * active / (among or experts), gated, matrices),
-    )
+    experts, (tokens, active), width = len(matrices.weight), routes.chosen.shape, inputs.shape[1]
+    outputs = matrices.outputs // (1 + gated)
+    tiling = choose_tiling(tokens * active / (among or experts), gated, matrices)
     result, block_out = inputs.new_empty(tokens * active, outputs), min(tiling.outputs, tile(outputs))
     element_bytes = max(matrices.weight.element_size(), inputs.element_size() // 2)
     _project_kernel[(triton.cdiv(outputs, block_out), len(routes.used))](
@@ -105,11 +103,10 @@ def _project_kernel(
     """Streams BLOCK_OUT rows of one expert's matrix past the pairs that chose it."""
     if tl.program_id(1) >= tl.load(counts + EXPERTS):
         return
-    expert = tl.load(used + tl.program_id(1))
+    expert = tl.load(used + tl.program_id(1)).to(tl.int64)
     outs = tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)[:, None]
     # A row past the end reads the last one again, and is not stored.
-    rows = expert.to(tl.int64) * (2 if GATED else 1) * OUT + tl.minimum(outs, OUT - 1)
-    count = tl.load(counts + expert)
+    rows, count = tl.minimum(outs, OUT - 1), tl.load(counts + expert)
     # The loop is compiled for each width of tile, and runs for one of them.
     for narrow in tl.static_range(1 + (FEW < MANY)):
         is_its_width = count <= FEW if narrow else (count > FEW) | (FEW == MANY)
@@ -119,9 +116,11 @@ def _project_kernel(
             pairs = tl.load(members + expert * tokens + places, is_pair, other=0)
             columns = inputs + (pairs // ACTIVE if GATED else pairs) * IN
             if matrices.dtype.element_ty == tl.int16:
-                total, up = multiply_int4(matrices, scales, rows, columns, is_pair, IN, OUT, GATED)
+                total, up = multiply_int4(matrices, scales, expert, rows, columns, is_pair, IN, OUT, GATED)
             else:
-                total, up = _multiply(matrices, scales, rows, columns, is_pair, IN, OUT, GATED, BLOCK_IN)
+                total, up = _multiply(
+                    matrices, scales, expert, rows, columns, is_pair, IN, OUT, GATED, BLOCK_IN
+                )
             if GATED:
                 total *= tl.sigmoid(total) * up * tl.load(weights + pairs)
             tl.store(result + pairs * OUT + outs, total, (outs < OUT) & is_pair)
@@ -131,6 +130,7 @@ def _project_kernel(
 def _multiply(
     matrices: tl.tensor,
     scales: tl.tensor,
+    expert: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     is_pair: tl.tensor,
@@ -140,6 +140,7 @@ def _multiply(
     BLOCK_IN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """As `multiply_int4`, for whole or FP8 matrices."""
+    rows += expert * (2 if GATED else 1) * OUT
     total = tl.zeros([rows.shape[0], columns.shape[1]], tl.float32)
     up = tl.zeros([rows.shape[0], columns.shape[1]], tl.float32)
     for offset in range(0, IN, BLOCK_IN):

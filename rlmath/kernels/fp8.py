@@ -18,6 +18,10 @@ class Matrices(NamedTuple):
     scale: Tensor | None = None
     """[experts, outputs], for an FP8 weight."""
 
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[1]
+
     def some(self, experts: slice) -> Matrices:
         return Matrices(self.weight[experts], None if self.scale is None else self.scale[experts])
 

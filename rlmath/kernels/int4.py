@@ -3,6 +3,7 @@
 A level from 0 to 15 stands for the weight `bf16((level - 8) * scale)`, whichever dtype computes with it.
 Four neighbouring groups make a block. A 16-bit word holds the same column of each, the first group in its
 lowest bits, so that one shift and mask of 32 words gives a whole group. One 64-bit word holds their scales.
+A block's rows lie together, so that a tile of them is one run of memory.
 """
 
 from __future__ import annotations
@@ -20,9 +21,9 @@ GROUP, BLOCK, ZERO = 32, 128, 8
 
 class Int4Matrices(NamedTuple):
     weight: Tensor
-    """[experts, outputs, 32 * blocks], in int16"""
+    """[experts, blocks, outputs, 32], in int16"""
     scale: Tensor
-    """[experts, outputs, blocks], in int64. Groups that only fill up the last block have a scale of zero."""
+    """[experts, blocks, outputs], in int64. Groups that only fill up the last block have a scale of zero."""
     inputs: int
 
     @staticmethod
@@ -32,20 +33,28 @@ class Int4Matrices(NamedTuple):
         groups = F.pad(levels.short(), (0, -inputs % BLOCK)).unflatten(-1, (-1, 4, GROUP)).unbind(-2)
         words = groups[0] | groups[1] << 4 | groups[2] << 8 | groups[3] << 12
         scales = F.pad(scales.bfloat16(), (0, -scales.shape[-1] % 4)).contiguous()
-        return Int4Matrices(words.flatten(-2), scales.view(torch.int64), inputs)
+        return Int4Matrices(
+            words.transpose(1, 2).contiguous(), scales.view(torch.int64).mT.contiguous(), inputs
+        )
 
     @staticmethod
     def join(parts: list[Int4Matrices]) -> Int4Matrices:
         words, scales, inputs = zip(*parts, strict=True)
         return Int4Matrices(torch.cat(words), torch.cat(scales), inputs[0])
 
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[2]
+
     def some(self, experts: slice) -> Int4Matrices:
         return Int4Matrices(self.weight[experts], self.scale[experts], self.inputs)
 
     def unpack(self) -> tuple[Tensor, Tensor]:
-        words = self.weight.unflatten(-1, (-1, GROUP))
+        words, scales = self.weight.transpose(1, 2), self.scale.mT.flatten(1).view(torch.bfloat16)
         levels = torch.stack([(words >> shift & 15).char() for shift in (0, 4, 8, 12)], -2).flatten(-3)
-        return levels[..., : self.inputs], self.scale.view(torch.bfloat16)[..., : self.inputs // GROUP]
+        return levels[..., : self.inputs], scales.unflatten(1, (self.outputs, -1))[
+            ..., : self.inputs // GROUP
+        ]
 
     def widened(self, dtype: torch.dtype) -> Tensor:
         if use_triton(self.weight.device):
@@ -67,9 +76,10 @@ def from_levels(levels: Tensor, scales: Tensor) -> Tensor:
 
 def widen_triton(matrices: Int4Matrices, dtype: torch.dtype) -> Tensor:
     words, scales, inputs = matrices
-    wide, at_once = words.new_empty(*words.shape[:-1], inputs, dtype=dtype), 64
-    _widen_kernel[(triton.cdiv(scales.numel(), at_once),)](
-        words, scales, wide, scales.numel(), IN=inputs, BLOCKS=scales.shape[-1], AT_ONCE=at_once
+    (experts, blocks, outputs), at_once = scales.shape, 64
+    wide = words.new_empty(experts, outputs, inputs, dtype=dtype)
+    _widen_kernel[(blocks, triton.cdiv(outputs, at_once), experts)](
+        words, scales, wide, IN=inputs, OUT=outputs, AT_ONCE=at_once
     )
     return wide
 
@@ -79,19 +89,19 @@ def _widen_kernel(
     words: tl.tensor,
     scales: tl.tensor,
     wide: tl.tensor,
-    count: tl.tensor,
     IN: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    OUT: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
-    blocks = tl.program_id(0).to(tl.int64) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
-    columns, inside = tl.arange(0, 32)[None, :], blocks < count
-    block_words = tl.load(words + blocks * 32 + columns, inside)
-    block_scales = tl.load(scales + blocks, inside)
+    block, expert = tl.program_id(0), tl.program_id(2).to(tl.int64)
+    rows, columns = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None], tl.arange(0, 32)[None, :]
+    stored = (expert * tl.num_programs(0) + block) * OUT + rows
+    block_words = tl.load(words + stored * 32 + columns, rows < OUT)
+    block_scales = tl.load(scales + stored, rows < OUT)
     for group in tl.static_range(4):
-        first = blocks % BLOCKS * 128 + group * 32
+        ins = block * 128 + group * 32 + columns
         weights = widen_group(block_words, block_scales, group, wide.dtype.element_ty)
-        tl.store(wide + blocks // BLOCKS * IN + first + columns, weights, inside & (first < IN))
+        tl.store(wide + (expert * OUT + rows) * IN + ins, weights, (rows < OUT) & (ins < IN))
 
 
 @triton.jit()

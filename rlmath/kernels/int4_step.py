@@ -10,6 +10,7 @@ from rlmath.kernels.int4 import widen_group
 def multiply_int4(
     words: tl.tensor,
     scales: tl.tensor,
+    expert: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     is_pair: tl.tensor,
@@ -17,16 +18,19 @@ def multiply_int4(
     OUT: tl.constexpr,
     GATED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The products of `rows` with the inputs at `columns` and, if GATED, those of the rows OUT further on."""
+    """Multiplies an expert's `rows` and, if GATED, the rows OUT further on, by the inputs at `columns`."""
     BLOCKS: tl.constexpr = (IN + 127) // 128
-    row_words, row_scales = words + rows * BLOCKS * 32 + tl.arange(0, 32)[None, :], scales + rows * BLOCKS
+    HEIGHT: tl.constexpr = (2 if GATED else 1) * OUT
+    stored = expert * BLOCKS * HEIGHT + rows
+    row_words, row_scales = words + stored * 32 + tl.arange(0, 32)[None, :], scales + stored
     total = tl.zeros([rows.shape[0], columns.shape[1]], tl.float32)
     up = tl.zeros([rows.shape[0], columns.shape[1]], tl.float32)
     for block in range(BLOCKS):
-        block_words, block_scales = tl.load(row_words + block * 32), tl.load(row_scales + block)
+        block_words = tl.load(row_words + block * HEIGHT * 32)
+        block_scales = tl.load(row_scales + block * HEIGHT)
         if GATED:
-            up_words = tl.load(row_words + (OUT * BLOCKS + block) * 32)
-            up_scales = tl.load(row_scales + OUT * BLOCKS + block)
+            up_words = tl.load(row_words + (block * HEIGHT + OUT) * 32)
+            up_scales = tl.load(row_scales + block * HEIGHT + OUT)
         for group in tl.static_range(4):
             ins = block * 128 + group * 32 + tl.arange(0, 32)[:, None]
             x = tl.load(columns + ins, is_pair & (ins < IN), other=0.0)

@@ -12,7 +12,7 @@ from rlmath.kernels.backend import tile, tl, triton, use_triton
 from rlmath.kernels.kda_chunk import l2_normalize
 from rlmath.kernels.packing import Packing
 
-BLOCK_TOKENS, BLOCK_CHANNELS, WARPS, STAGES = 64, 1024, 4, 4
+BLOCK_TOKENS, BLOCK_CHANNELS, WARPS, STAGES = 64, 1024, 4, 6
 
 
 def short_conv(x: Tensor, weight: Tensor, packing: Packing, unit_dim: int = 0) -> Tensor:

@@ -30,8 +30,8 @@ def blank(experts, outputs, inputs):
     """Memory that is never touched costs nothing."""
     from rlmath.kernels.int4 import Int4Matrices
 
-    words = torch.empty(experts, outputs, inputs // 4, dtype=torch.int16)
-    return Int4Matrices(words, torch.empty(experts, outputs, inputs // 128, dtype=torch.int64), inputs)
+    words = torch.empty(experts, inputs // 128, outputs, 32, dtype=torch.int16)
+    return Int4Matrices(words, torch.empty(experts, inputs // 128, outputs, dtype=torch.int64), inputs)
 
 
 def experts_alone():
