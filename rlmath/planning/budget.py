@@ -117,7 +117,7 @@ def make_budget(shapes: Shapes, recipe: Recipe, tasks: list[Task], card: Card, g
         left = left_beside(Reserve(0, room) if spec.max_lag else None, max(0, free), yielded)
         limits = spec.max_new_tokens, spec.max_batch or ENGINE_BATCH, left, HOST_BYTES_FOR_PARKING
         try:
-            capacity = plan_capacity(network, requests, *limits, continues=spec.max_lag > 0)
+            capacity = plan_capacity(network, requests, *limits, spec.max_lag > 0, draws_plainly=True)
         except UserError:
             capacity = Capacity(0, 0, 0)
             obstacle = f"what is left beside the weights cannot hold one rollout of {longest:,} tokens"

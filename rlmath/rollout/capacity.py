@@ -16,8 +16,11 @@ from rlmath.rollout.interface import Request, Reserve
 
 PREFILL_TOKENS = 8192
 SLOTS_PER_WAITING_PROMPT = 8
-# Most rollouts end well short of the limit, so memory does more good as slots than as pages held in reserve.
-HOST_PAGES_PER_PAGE = 2
+# Rollouts in flight hold on average a third of the pages that they may come to. So memory does more good as
+# slots than as pages in reserve, but with under two fifths, so many samples are parked that the batch shrinks.
+HOST_PAGES_PER_PAGE = 1.25
+# For graphs, and the kernels that CUDA loads as it goes. Of little memory, a tenth.
+MARGIN_BYTES = 2 * GIB
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ def plan_capacity(
     free_bytes: int,
     host_bytes: int = 0,
     continues: bool = False,
+    draws_plainly: bool = False,
 ) -> Capacity:
     """As much as the requests can use, or as much as fits. With `continues`, whole rollouts are prefilled."""
     slot_bytes = bytes_per_sequence(network.memories)
@@ -79,21 +83,24 @@ def plan_capacity(
     begun = continues * max_new_tokens
     queued = sum(by_size) * PAGE_SIZE + begun * sum(request.samples for request in requests)
     prefilled = min(queued, max(PREFILL_TOKENS, by_size[0] * PAGE_SIZE + begun))
-    row_bytes = 8 * 4 * (network.config.vocab_size + widest)
-    prefill_bytes = 4 * 4 * widest * prefilled
-    # Prefill widens packed experts, a stack at a time.
+    # Sorting the logits, as top-p does, takes several copies.
+    row_bytes = 4 * ((3 if draws_plainly else 8) * network.config.vocab_size + 4 * widest)
+    # Prefill widens packed experts, a stack at a time, when the mixer's activations are gone.
     packed = [each for each in routed_experts(network).values() if format_of(each).is_packed]
-    prefill_bytes += network.dtype.itemsize * max((max(stack_sizes(each)) for each in packed), default=0)
+    widened = network.dtype.itemsize * max((max(stack_sizes(each)) for each in packed), default=0)
+    prefill_bytes = 2 * 4 * widest * prefilled + max(2 * 4 * widest * prefilled, widened)
 
-    for running in range(min(max_batch, sum(request.samples for request in requests)), 0, -1):
-        waiting = min(len(requests), -(-running // SLOTS_PER_WAITING_PROMPT))
+    most = min(max_batch, sum(request.samples for request in requests))
+    for running in range(most, 0, -1):
+        # Where memory is short, a few more prefills cost less than the slots that they would spare.
+        waiting = min(len(requests), -(-running // (SLOTS_PER_WAITING_PROMPT * (1 + (running < most)))))
         passing, slots = prefill_bytes + running * row_bytes, (1 + running + waiting) * slot_bytes
-        spare = int(0.9 * free_bytes) - passing - slots - page_bytes
+        spare = free_bytes - min(MARGIN_BYTES, free_bytes // 10) - passing - slots - page_bytes
         # Typical prompts must fit beside every running sample. When long ones coincide, samples wait.
         typical = (running * sum(by_size)) // sum(request.samples for request in requests)
         most_useful = running * own_pages + sum(by_size[: running + waiting])
         pages = min(most_useful, spare // page_bytes) if page_bytes else most_useful
-        host_pages = min(HOST_PAGES_PER_PAGE * pages, host_bytes // max(1, page_bytes))
+        host_pages = min(int(HOST_PAGES_PER_PAGE * pages), host_bytes // max(1, page_bytes))
         needed = min(most_useful, running * own_pages + typical + by_size[0])
         if spare >= 0 and pages >= own_pages + by_size[0] and pages + host_pages >= needed:
             cache = slots + (1 + pages) * page_bytes

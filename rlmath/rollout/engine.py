@@ -43,7 +43,7 @@ class DecodingEngine:
         # A pause also gives up the weights that were gathered.
         free = left_beside(reserve, free, movable + weights.are_gathered * (before - free))
         capacity = plan_capacity(
-            network, workload, limit, max_batch, free, host, continues=reserve is not None
+            network, workload, limit, max_batch, free, host, reserve is not None, params.is_plain
         )
         self.scheduler = Scheduler(capacity, max(len(request.prompt) for request in workload), limit)
         self.runner = self._make_runner(decoding, capacity, params)

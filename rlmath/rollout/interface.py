@@ -17,6 +17,11 @@ class SamplingParams:
     top_k: int | None = None
     top_p: float = 1.0
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a token is drawn from the whole distribution."""
+        return self.temperature > 0 and self.top_k is None and self.top_p == 1
+
 
 @dataclass(frozen=True)
 class Request:

@@ -14,7 +14,7 @@ def draw_uniforms(request: Request, index: int, tokens: int) -> np.ndarray:
 
 def sample_tokens(logits: Tensor, uniforms: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
     """Takes fp32 [rows, vocabulary] and float64 [rows, 2]. Returns tokens and log-probs, without a sync."""
-    if params.temperature and params.top_k is None and params.top_p == 1:
+    if params.is_plain:
         return draw(logits, uniforms, params.temperature)
     logprobs = (logits if params.temperature in (0, 1) else logits / params.temperature).log_softmax(-1)
     if params.temperature == 0:
