@@ -89,6 +89,7 @@ def run_loop(
     prompt_tokens: int = 100,
     lora: LoraSpec | None = LORA,
     micro_batch_tokens: int = 32768,
+    evaluates: bool = False,
 ) -> list[Metrics]:
     """What `rlmath train` runs. Returns the metrics from step 1 on."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -103,6 +104,9 @@ def run_loop(
             "learner": {"micro_batch_tokens": micro_batch_tokens},
             "rewards": f"{__name__}:even_tokens",
         }
+        if evaluates:
+            Path(scratch, "eval.json").write_text(json.dumps([{"problem": "What is 1 + 1?", "answer": "2"}]))
+            settings["eval"] = {"benchmarks": str(Path(scratch, "eval.json")), "max_new_tokens": 2}
         with suppress(Enough):
             launch(Recipe.model_validate(settings), make_group)
         return RunFolder(out).read_metrics()[1:]

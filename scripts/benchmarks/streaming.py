@@ -87,7 +87,8 @@ def measure(
     rollout |= {"prompts": setup.size(recipe.rollout.prompts), "max_new_tokens": lengths.cap}
     learner = setup.shipped_lora, recipe.learner.micro_batch_tokens
     _warm_up(setup, lengths.cap + 2 * PROMPT_TOKENS)
-    rows = run_loop(setup, rollout, 1000, make_group, PROMPT_TOKENS, *learner)[skipped:]
+    # As in a real run, the eval of step 0 parks the whole cache, and so pins the host's memory once for all.
+    rows = run_loop(setup, rollout, 1000, make_group, PROMPT_TOKENS, *learner, skipped > 0)[skipped:]
     seconds = step_began[skipped + measured + 1] - step_began[skipped + 1]
     sampling, updating = (sum(row[f"time/{phase}"] for row in rows) for phase in ("sample", "update"))
     sampled = sum(row["tokens_per_second"] * row["time/sample"] for row in rows)
