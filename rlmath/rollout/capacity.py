@@ -17,7 +17,7 @@ from rlmath.rollout.interface import Request, Reserve
 PREFILL_TOKENS = 8192
 SLOTS_PER_WAITING_PROMPT = 8
 # Rollouts in flight hold on average a third of the pages that they may come to. So memory does more good as
-# slots than as pages in reserve, but with under two fifths, so many samples are parked that the batch shrinks.
+# slots than as pages in reserve, but with under two fifths, parking so many samples shrinks the batch.
 HOST_PAGES_PER_PAGE = 1.25
 # For graphs, and the kernels that CUDA loads as it goes. Of little memory, a tenth.
 MARGIN_BYTES = 2 * GIB
