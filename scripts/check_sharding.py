@@ -91,7 +91,9 @@ def compare(config: dict[str, Any], dtype: torch.dtype, prompts: int, new_tokens
         "The experts' gradient": (_gradient_error(trainee, whole.network, of_experts=True), of_gradients),
         "The rest of the gradient": (_gradient_error(trainee, whole.network, of_experts=False), of_gradients),
     }
-    state.print(f"{state.num_processes} processes on {device.type}, in {dtype}. The worst one's errors:")
+    assert sharded.sharding is not None
+    layout = f"with the experts shared out among {sharded.sharding.grid.peers.size}"
+    state.print(f"{state.num_processes} processes on {device.type}, in {dtype}, {layout}. The errors:")
     agree = True
     for name, (error, tolerance) in errors.items():
         worst = np.max(gather_object([error.item()]))
@@ -122,7 +124,7 @@ def _second_run(work: Callable[[], T]) -> tuple[T, float]:
 
 
 def _gradient_error(trainee: Trainee, whole: nn.Module, of_experts: bool) -> Tensor:
-    """Over the rows that this process holds."""
+    """Each process compares the rows that it holds."""
     ours, theirs = [], []
     for name, share in trainee.shares.items():
         gradient, expected = trainee.parameters[name].grad, whole.get_parameter(name).grad
@@ -130,7 +132,11 @@ def _gradient_error(trainee: Trainee, whole: nn.Module, of_experts: bool) -> Ten
             assert gradient is not None and expected is not None
             ours.append(Share.of(gradient).rows.flatten())
             theirs.append(expected[share.start :][: len(share.rows)].flatten())
-    return torch.dist(torch.cat(ours), torch.cat(theirs)) / torch.cat(theirs).norm()
+    squares = torch.stack(
+        [(torch.cat(ours) - torch.cat(theirs)).square().sum(), torch.cat(theirs).square().sum()]
+    )
+    dist.all_reduce(squares)
+    return (squares[0] / squares[1]).sqrt()
 
 
 def main() -> None:
