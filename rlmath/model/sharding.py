@@ -57,36 +57,44 @@ class Sharding:
         return gathered(self.outline, self.network)
 
     def _shard(self, module: nn.Module, network: Network) -> None:
-        """Leaves zeros in each weight that trains or has no values yet, but for experts that can stay."""
-        grid, matrices = self.grid, set(narrow_matrices(network))
-        own = {p for p in module.parameters() if p.requires_grad or p.is_meta}
-        experts = list(split_experts(module).values())
-        routed = {p for each in experts for p in each.parameters()}
-        embeddings = [network.model.embed_tokens] if isinstance(network, Decoder) else []
-        split = own & (matrices | {each.weight for each in embeddings}) if embeddings else set(own)
-        if grid.column.size() == 1:
-            split, own = split - routed, own - {p for p in routed if not p.is_meta}
-        new = _replace(module, {p: torch.empty_like(p, device="meta", dtype=torch.float32) for p in own})
-        split, matrices = {new[p] for p in split}, {new[p] for p in split & matrices}
+        """Leaves fp32 zeros in each weight that trains or has no values yet, but for experts that stay."""
+        _, renewed = self._choose(module, network)
+        _replace(module, {p: torch.empty_like(p, device="meta", dtype=torch.float32) for p in renewed})
+        split, matrices = self._choose(module, network)[0], set(narrow_matrices(network))
         ignored = set(module.parameters()) - split
-
-        def shard(unit: nn.Module, mesh: DeviceMesh) -> None:
-            """A unit travels in the network's dtype, unless it has more than matrices."""
-            dtype = network.dtype if split & set(unit.parameters()) <= matrices else torch.float32
-            precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-            # The root too, or a pass with no backward would leave its weights gathered.
-            fully_shard(
-                unit, mesh=mesh, reshard_after_forward=True, mp_policy=precision, ignored_params=ignored
-            )
-
-        untied = [each for each in embeddings if each.weight is not network.output_head.weight]
-        for units, mesh in ((experts, grid.column), ([*untied, *reversed(_layers(module))], grid.everyone)):
-            for unit in units:
-                if split & set(unit.parameters()):
-                    shard(unit, mesh)
-        shard(module, grid.everyone)
+        for unit, mesh in self._units(module, network):
+            # Those that an inner unit has taken are new tensors, and no longer among `split`.
+            if (weights := split & set(unit.parameters())) or unit is module:
+                dtype = network.dtype if weights <= matrices else torch.float32
+                precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+                # The root too, or a pass with no backward would leave its weights gathered.
+                fully_shard(
+                    unit, mesh=mesh, reshard_after_forward=True, mp_policy=precision, ignored_params=ignored
+                )
         empty = [p for p in module.parameters() if p.is_meta]
         _replace(module, {p: torch.empty_like(p.detach(), device=self.device).zero_() for p in empty})
+
+    def _choose(self, module: nn.Module, network: Network) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
+        """The weights that FSDP2 splits, and all that get new memory."""
+        own = {p for p in module.parameters() if p.requires_grad or p.is_meta}
+        if not isinstance(network, Decoder):
+            return own, own
+        # On one machine, the experts have already been split as far as they can be.
+        layers = split_experts(module).values() if self.grid.column.size() == 1 else ()
+        staying = {p for experts in layers for p in experts.parameters()}
+        large = {*narrow_matrices(network), network.model.embed_tokens.weight}
+        return (own & large) - staying, {p for p in own if p.is_meta or p not in staying}
+
+    def _units(self, module: nn.Module, network: Network) -> list[tuple[nn.Module, DeviceMesh]]:
+        """The modules whose weights are gathered together, inner ones first, and over which processes."""
+        units = [*reversed(_layers(module)), module]
+        if isinstance(network, Decoder) and network.model.embed_tokens.weight is not network.lm_head.weight:
+            # It travels in fp32, and the head need not.
+            units.insert(0, network.model.embed_tokens)
+        experts: list[tuple[nn.Module, DeviceMesh]] = [
+            (each, self.grid.column) for each in split_experts(module).values()
+        ]
+        return experts + [(unit, self.grid.everyone) for unit in units]
 
 
 def shares_in(module: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Share]:
@@ -105,9 +113,8 @@ def _layers(module: nn.Module) -> list[nn.Module]:
     ]
 
 
-def _replace(module: nn.Module, values: dict[nn.Parameter, Tensor]) -> dict[nn.Parameter, nn.Parameter]:
+def _replace(module: nn.Module, values: dict[nn.Parameter, Tensor]) -> None:
     """Keeps tied weights tied. It goes through `load_state_dict`, which tells FSDP of the new tensors."""
     new = {old: nn.Parameter(value, old.requires_grad) for old, value in values.items()}
     named = {name: new[p] for name, p in module.named_parameters(remove_duplicate=False) if p in new}
     module.load_state_dict(named, strict=False, assign=True)
-    return new

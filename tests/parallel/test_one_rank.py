@@ -7,13 +7,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from rlmath.model.batch import Batch
 from rlmath.model.loading.source import resolve_model
 from rlmath.model.policy import load_policy, load_sharded_policy
 from rlmath.parallel import peers
 from rlmath.recipe.schema import LoraSpec, ModelSpec
 from rlmath.rollout.interface import Request, SamplingParams
 from rlmath.rollout.sampler import Sampler
-from tests.helpers import WIDE_KIMI, random_tokens
+from tests.helpers import WIDE_KIMI, random_examples, random_tokens
 
 
 @pytest.fixture
@@ -59,6 +60,21 @@ def test_the_collectives_are_in_the_graph_and_change_no_result(experts, device, 
         # In each of three layers. On a GPU, a size's first step runs and is captured, and the rest replay it.
         expected = [False] * 3 + [True] * 3 if device.type == "cuda" else [False] * 3 * 6
         assert [captured for each, rows, captured in calls if (each, rows) == (collective, 4)] == expected
+
+
+def test_matrices_are_gathered_in_bf16_and_the_rest_stays_in_fp32(device, group):
+    source = resolve_model(ModelSpec(config=WIDE_KIMI))
+    network, seen = load_sharded_policy(source, None, torch.bfloat16, device).network, {}
+    layer = network.model.layers[2]
+    owners = {"head": network.lm_head, "query": layer.self_attn.q_proj, "router": layer.mlp.gate}
+    layer.mlp.register_forward_hook(lambda *_: seen.update({k: v.weight.dtype for k, v in owners.items()}))
+    network.model.embed_tokens.register_forward_hook(
+        lambda _, __, output: seen.update(embedding=output.dtype)
+    )
+    network(Batch.pack(random_examples((3, 4)), device)).logprobs.sum().backward()
+    assert {name for name, dtype in seen.items() if dtype == torch.float32} == {"router", "embedding"}
+    assert seen["head"] == seen["query"] == torch.bfloat16
+    assert {parameter.grad.dtype for parameter in network.parameters()} == {torch.float32}
 
 
 @pytest.mark.gpu
