@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -6,15 +7,32 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState
 
+from tests.kernels.interpreter import use_interpreter
+
 if not torch.cuda.is_available():
-    # Must be set before a kernel is defined. Only tests that call a kernel by name are interpreted.
-    os.environ["TRITON_INTERPRET"] = "1"
+    use_interpreter()
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+modules_when_frozen = 0
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+def pytest_unconfigure():
+    # Triton would report its frozen objects as leaks.
+    gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def frozen_imports():
+    """The libraries hold a million objects, and each full collection would spend half a second on them."""
+    global modules_when_frozen
+    if len(sys.modules) > modules_when_frozen + 100:
+        gc.collect()
+        gc.freeze()
+        modules_when_frozen = len(sys.modules)
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Real processes that start at once. Imports take most of a start, so one server makes them for all."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -60,6 +61,7 @@ def module(name, *arguments):
 
 
 def _run(function, arguments, output, environment):
+    gc.freeze()
     os.environ.clear()
     os.environ.update(environment)
     with Path(output).open("a") as file:

@@ -7,6 +7,7 @@ fla's own code runs, up to the launch. For the registers, spills and shared memo
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -102,6 +103,8 @@ if __name__ == "__main__":
     import torch._inductor.compile_fx
     import torch.distributed.tensor
 
+    # In a fork, it would copy every page that the imports have filled.
+    gc.disable()
     parser = argparse.ArgumentParser()
     parser.add_argument("cards", nargs="+", help="such as sm_90, or sm_90:3.6.0 for that Triton's lists")
     parser.add_argument("--compile", action="store_true")
