@@ -2,7 +2,9 @@
 
 import re
 import shlex
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 from typer.testing import CliRunner
 
@@ -28,7 +30,10 @@ def follow_the_page():
             assert printed[-1].startswith(block)
         else:
             for program, *arguments in map(shlex.split, block.splitlines()):
-                result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+                # The last command draws all the runs' curves, which the others would draw a dozen times.
+                no_charts = patch("rlmath.report.draw_charts", return_value={})
+                with nullcontext() if arguments[0] == "report" else no_charts:
+                    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
                 assert (program, result.exit_code) == ("rlmath", 0), result.output
                 printed.append(result.stdout)
     return printed

@@ -42,9 +42,9 @@ def test_chunks_match_float64_and_the_whole_logits_never_exist(
 ):
     monkeypatch.setattr("rlmath.kernels.logprobs.CHUNK_ELEMENTS", 16 * 1000)
     torch.manual_seed(0)
-    hidden = torch.randn(100, 16).to(KERNEL_DEVICE, dtype).requires_grad_()
+    hidden = torch.randn(36, 16).to(KERNEL_DEVICE, dtype).requires_grad_()
     head = torch.randn(1000, 16).to(dtype).to(KERNEL_DEVICE, torch.float32).requires_grad_(trains_head)
-    targets, upstream = torch.randint(1000, (100,)).to(KERNEL_DEVICE), torch.randn(100).to(KERNEL_DEVICE)
+    targets, upstream = torch.randint(1000, (36,)).to(KERNEL_DEVICE), torch.randn(36).to(KERNEL_DEVICE)
 
     with LargestTensor() as largest:
         scores = score_tokens(hidden, head, targets, temperature)

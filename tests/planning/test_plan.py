@@ -26,9 +26,22 @@ NAMES = {"h200": "NVIDIA H200", "h100": "NVIDIA H100 80GB HBM3"}
 FP8 = "model.fp8_experts=true"
 
 
+@pytest.fixture(scope="module")
+def built_shapes():
+    return {}
+
+
 @pytest.fixture
-def large():
-    """The benchmark's recipe."""
+def large(built_shapes, monkeypatch):
+    """The benchmark's recipe. Its plans share the weightless models, which take a second each to build."""
+    build = Shapes.of
+
+    def build_once(source, *settings):
+        if (key := repr((source.config, source.experts, settings))) not in built_shapes:
+            built_shapes[key] = build(source, *settings)
+        return built_shapes[key]
+
+    monkeypatch.setattr(Shapes, "of", build_once)
     Path("problems.json").write_text(json.dumps([{"problem": p, "answer": "0"} for p in _problems(Setup())]))
     settings = {
         "steps": 10,

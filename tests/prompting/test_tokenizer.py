@@ -78,15 +78,17 @@ def test_kimi_s_prompt_is_the_template_s_and_no_more(source):
     assert end_of_turn_id(source.tokenizer) == IM_END
 
 
-@pytest.mark.parametrize("end", [EOS, IM_END])
-def test_both_of_kimi_s_end_ids_stop_a_rollout(end, source, data_dir):
+def test_both_of_kimi_s_end_ids_stop_a_rollout(source, data_dir, monkeypatch):
+    # Converting these same files again would take five seconds.
+    monkeypatch.setattr("rlmath.model.loading.source.load_tokenizer", lambda *_, **__: source.tokenizer)
     assert resolve_model(ModelSpec(path=str(data_dir / "kimi_linear"))).stop_ids == source.stop_ids
-    policy = load_policy(source, None, torch.float32, CPU, train=False)
-    # A large constant in the residual stream, which only `end` listens to.
-    policy.stock.model.embed_tokens.weight[:, 0] = 1000
-    policy.stock.lm_head.weight[end, 0] = 100
-    ((rollout,),) = Sampler(policy).sample([Request([1, 2, 3], 1, (0,))], SamplingParams(5))
-    assert (rollout.tokens, rollout.stop_reason) == ([end], "stop")
+    for end in (EOS, IM_END):
+        policy = load_policy(source, None, torch.float32, CPU, train=False)
+        # A large constant in the residual stream, which only `end` listens to.
+        policy.stock.model.embed_tokens.weight[:, 0] = 1000
+        policy.stock.lm_head.weight[end, 0] = 100
+        ((rollout,),) = Sampler(policy).sample([Request([1, 2, 3], 1, (0,))], SamplingParams(5))
+        assert (rollout.tokens, rollout.stop_reason) == ([end], "stop")
 
 
 def test_the_byte_tokenizer_loses_nothing_and_works_without_a_template():

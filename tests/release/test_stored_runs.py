@@ -34,7 +34,7 @@ def expected(run):
 @pytest.fixture
 def no_charts(monkeypatch):
     """Drawing them would take most of a tiny run's time."""
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+    monkeypatch.setattr("rlmath.report.draw_charts", lambda _: {})
 
 
 def assert_has_metrics(rows, expected):

@@ -138,11 +138,14 @@ def test_in_bf16_the_engine_is_as_close_to_fp32_as_the_stock_model_after_an_upda
     policy.network(Batch.pack(sample(sampler), device)).logprobs.mean().backward()
     torch.optim.AdamW(policy.network.parameters(), lr=2e-3).step()
 
-    rollouts, exact = sample(sampler), oracle(policy)
+    rollouts = sample(sampler)
     with torch.no_grad():
-        peer = stock_logprobs(oracle(policy, torch.bfloat16), rollouts, PARAMS.temperature)
-        peer_error = (peer - stock_logprobs(exact, rollouts, PARAMS.temperature)).abs().mean().item()
-    assert errors(rollouts, exact).mean() < 1.5 * peer_error
+        exact, peer = (
+            stock_logprobs(oracle(policy, dtype), rollouts, PARAMS.temperature).numpy()
+            for dtype in (torch.float32, torch.bfloat16)
+        )
+    peer_error = np.abs(peer - exact).mean()
+    assert np.abs(np.concatenate([r.logprobs for r in rollouts]) - exact).mean() < 1.5 * peer_error
     assert errors(rollouts, before).mean() > 10 * peer_error
 
 

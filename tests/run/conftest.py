@@ -1,1 +1,1 @@
-from tests.run_fixtures import in_a_fresh_folder, recipe  # noqa: F401
+from tests.run_fixtures import in_a_fresh_folder, recipe, two_layers  # noqa: F401

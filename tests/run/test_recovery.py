@@ -18,6 +18,8 @@ from rlmath.train.inputs import load_inputs
 from rlmath.train.learning.learner import Learner
 from tests.runs import ROOT
 
+pytestmark = pytest.mark.usefixtures("two_layers")
+
 
 def final_weights(folder):
     return (Path(folder) / "model/model.safetensors").read_bytes()

@@ -8,6 +8,8 @@ from rlmath.rollout.sampler import Sampler
 from rlmath.train import train
 from rlmath.train.learning.learner import Learner
 
+pytestmark = pytest.mark.usefixtures("two_layers")
+
 PLUGINS = """
 def centered(inputs):
     return inputs.rewards - inputs.rewards.mean(1, keepdim=True)

@@ -66,19 +66,29 @@ def test_a_mistake_is_caught_before_any_weights_load(recipe, overrides, message,
     assert not Path("run").exists()
 
 
-# The hub's client would sleep for 23 seconds between its retries.
-WITHOUT_WAITING = "import time; time.sleep = lambda _: None; from rlmath.cli import main; main()"
+# The commands share one interpreter's imports. The hub's client would sleep for 23 seconds between retries.
+EACH_IN_TURN = """
+import sys, time
+from rlmath.cli import main
+time.sleep = lambda _: None
+recipe, *overrides = sys.argv[1:]
+for override in overrides:
+    sys.argv[1:] = "train", recipe, override
+    try:
+        main()
+    except SystemExit as stop:
+        if override == overrides[-1]:
+            raise
+        print(stop.code, file=sys.stderr)
+"""
 
 
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
-        ("eval.evry=1", "Did you mean 'eval.every'?"),
-        ("model.path=lab/model", "hub is unreachable"),
-        ("eval.benchmarks=math500", "hub is unreachable"),
-    ],
-)
-def test_the_command_prints_one_line_and_no_traceback(recipe, override, message, tmp_path):
+def test_the_command_prints_one_line_and_no_traceback(recipe, tmp_path):
+    messages = {
+        "eval.evry=1": "Did you mean 'eval.every'?",
+        "model.path=lab/model": "hub is unreachable",
+        "eval.benchmarks=math500": "hub is unreachable",
+    }
     with socket.socket() as hub:
         # Bound but not listening, so it refuses connections.
         hub.bind(("127.0.0.1", 0))
@@ -88,11 +98,11 @@ def test_the_command_prints_one_line_and_no_traceback(recipe, override, message,
             "HF_HUB_OFFLINE": "0",
             "NO_PROXY": "127.0.0.1",
         }
-        command = [sys.executable, "-c", WITHOUT_WAITING, "train", recipe, override]
+        command = [sys.executable, "-c", EACH_IN_TURN, recipe, *messages]
         result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
-    assert line.startswith("Error: ") and message in line
+    for line, message in zip(result.stderr.splitlines(), messages.values(), strict=True):
+        assert line.startswith("Error: ") and message in line
 
 
 class LeavesAMark:

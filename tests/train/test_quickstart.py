@@ -5,17 +5,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
+
+from rlmath.cli import app
 
 LORA = [
     "model.lora.targets=[q_proj,k_proj,v_proj,kv_b_proj,o_proj,gate_proj,up_proj,down_proj]",
     "optimizer.learning_rate=1e-3",
 ]
-
-
-def rlmath(*arguments):
-    result = subprocess.run([sys.executable, "-m", "rlmath", *arguments], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result
 
 
 @pytest.mark.parametrize(
@@ -31,7 +28,10 @@ def rlmath(*arguments):
 def test_rl_raises_held_out_accuracy_and_the_saved_model_keeps_it(on_gpu, overrides, monkeypatch):
     if on_gpu:
         monkeypatch.delenv("ACCELERATE_USE_CPU")
-    trained = rlmath("train", "quickstart", *overrides)
+    # The evals along the way would change nothing that is checked here.
+    command = [sys.executable, "-m", "rlmath", "train", "quickstart", "eval.every=150", *overrides]
+    trained = subprocess.run(command, capture_output=True, text=True)
+    assert trained.returncode == 0, trained.stderr
     output = trained.stdout
     rows = Path("runs/quickstart/metrics.jsonl").read_text().splitlines()
     before, after = (json.loads(rows[index])["eval/arithmetic_test/accuracy"] for index in (0, -1))
@@ -41,14 +41,8 @@ def test_rl_raises_held_out_accuracy_and_the_saved_model_keeps_it(on_gpu, overri
     assert f"{before:.1%} before RL, {after:.1%} after" in output.splitlines()[-2]
     assert "runs/quickstart" in output.splitlines()[-1]
 
-    rlmath(
-        "eval",
-        "runs/quickstart/model",
-        "arithmetic_test",
-        "--samples=4",
-        "--max-new-tokens=8",
-        "--out=scores",
-    )
+    scoring = "eval runs/quickstart/model arithmetic_test --samples=4 --max-new-tokens=8 --out=scores"
+    assert CliRunner().invoke(app, scoring, catch_exceptions=False).exit_code == 0
     results = json.loads(Path("scores/results.json").read_text())["arithmetic_test"]
     assert results["accuracy"] == pytest.approx(after, abs=0.01)
     # An oracle for the verifier: on this task a right answer is a matter of spelling.

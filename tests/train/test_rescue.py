@@ -1,9 +1,6 @@
 """A run that fails keeps its last finished step. An undisturbed run is the oracle of the resumed one."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +11,7 @@ from rlmath.train import loop, train
 from rlmath.train.collecting.rounds import RoundCollector
 from rlmath.train.learning.trainee import Trainee
 from rlmath.train.recorder import Recorder
-from tests.parallel.test_processes import launch
+from tests import forks
 from tests.runs import PPO, TWO_LAYERS, metrics, weights
 
 MINE = """
@@ -124,11 +121,12 @@ def test_a_failed_save_does_not_hide_the_first_error(recipe, monkeypatch):
 
 def test_the_command_saves_and_exits_though_a_reward_never_returns(recipe):
     reward = "rewards={function: 'mine.py:reward', timeout: 2}"
-    command = [sys.executable, "-m", "rlmath", "train", recipe, *SETTINGS, reward, "eval.benchmarks=[]"]
-    environment = os.environ | {"FAULT": "1:hang"}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert (result.returncode, saved_steps()) == (1, [1])
-    assert result.stderr.splitlines()[-3:] == [
+    arguments = ["train", recipe, *SETTINGS, reward, "eval.benchmarks=[]"]
+    process = forks.start(forks.module, "rlmath", *arguments, output="output", FAULT="1:hang")
+    process.join(300)
+    process.kill()
+    assert (process.exitcode, saved_steps()) == (1, [1])
+    assert Path("output").read_text().splitlines()[-3:] == [
         "Error: At step 2, reward 'reward' ran past its timeout of 2 s.",
         "Saved step 1. Run the same command to resume.",
         "The failing batch is in run/rollouts/failed-step-2/rollouts.jsonl.",
@@ -136,7 +134,8 @@ def test_the_command_saves_and_exits_though_a_reward_never_returns(recipe):
 
 
 def test_a_reward_that_fails_on_one_rank_stops_and_saves_on_all(recipe):
-    launch("fsdp2.yaml", "--num_processes", "2", "-m", "tests.train.failing_ranks")
+    with forks.without_a_launcher(2, forks.module, "tests.train.failing_ranks", FSDP_VERSION="2") as ranks:
+        assert forks.exit_codes(ranks) == [0, 0], Path("output").read_text()
     for shards in ("true", "false"):
         assert_same_run(Path(f"run-{shards}"), f"calm-{shards}")
         assert len(failed_batch(2, f"run-{shards}")) == 4

@@ -11,6 +11,7 @@ from rlmath.errors import UserError
 from rlmath.evaluation.command import evaluate_model
 from rlmath.recipe.reading import load_recipe
 from rlmath.recipe.schema import EvalSpec
+from rlmath.report import write_report
 from rlmath.run.folder import RunFolder
 from rlmath.train import train
 from rlmath.train.collecting.draws import task_index
@@ -18,8 +19,12 @@ from rlmath.train.learning.learner import Learner
 from tests.helpers import TINY_KIMI, make_policy
 from tests.runs import KIMI, MISTRAL, WARM_START, metrics, weights, write_recipe
 
+pytestmark = pytest.mark.usefixtures("two_layers")
 
-def test_a_run_folder_holds_what_the_manual_says(tmp_path, capsys):
+
+def test_a_run_folder_holds_what_the_manual_says(tmp_path, capsys, monkeypatch):
+    """Unlike the rest, with all four layers and a report."""
+    monkeypatch.setattr("rlmath.train.recorder.write_report", write_report)
     recipe = write_recipe(tmp_path)
     folder = train(yaml.safe_load(Path(recipe).read_text()), ["checkpoint.every=1"])
     assert (folder / "report.html").is_file()

@@ -15,6 +15,7 @@ from rlmath.errors import UserError
 from rlmath.model.batch import Batch
 from rlmath.model.loading.source import resolve_model
 from rlmath.model.policy import check_loadable, load_policy
+from rlmath.prompting.tokenizer import byte_tokenizer
 from rlmath.recipe.schema import LoraSpec, ModelSpec
 from tests.helpers import (
     CPU,
@@ -189,6 +190,8 @@ def test_a_later_format_is_refused(tmp_path):
 
 
 def test_the_48b_model_is_refused_where_it_cannot_fit(data_dir, monkeypatch):
+    # Kimi's own has no part in this, and takes five seconds to convert.
+    monkeypatch.setattr("rlmath.model.loading.source.load_tokenizer", lambda *_, **__: byte_tokenizer())
     source = resolve_model(ModelSpec(path=str(data_dir / "kimi_linear"), random_weights=True))
     monkeypatch.setattr("rlmath.model.memory.free_memory", lambda device: 79 * 2**30)
     with pytest.raises(UserError, match=r"49\.1B parameters need 9\d\.\d GiB .* 79\.0 GiB free"):
