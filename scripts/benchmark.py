@@ -21,6 +21,7 @@ PARTS = {
     "long": "streaming:long",
     "long-sync": "streaming:long_without_lag",
     "small-card": "streaming:long_on_a_small_card",
+    "fits": "streaming:fits_a_small_card",
     "update": "learning:run",
     "kda": "kda:run",
     "decode": "decoding:against_the_floor",

@@ -8,11 +8,10 @@ import torch
 from accelerate import Accelerator
 
 from benchmarks.profiles import by_kind, kernel_times
-from benchmarks.setup import SHIPPED, Row, Setup, stopwatch
+from benchmarks.setup import SHIPPED, Row, Setup, random_rollout, stopwatch
 from rlmath.model.decoder import Decoder
 from rlmath.model.memory import GIB
 from rlmath.model.recomputation import activations_that_fit
-from rlmath.rollout.interface import Rollout
 from rlmath.train.learning.batching import Example
 from rlmath.train.learning.learner import Learner
 from rlmath.train.learning.objective import load_objective
@@ -45,23 +44,12 @@ def make_update(network: Decoder, lengths: list[int], micro_batch_tokens: int) -
     accelerator = Accelerator(cpu=network.device.type == "cpu")
     learner = Learner(network, recipe, load_objective(recipe.algorithm), [], accelerator)
     random = np.random.default_rng(0)
+    # With a prompt of one token, every token that passes through the model is learned from.
     examples = [
-        Example(_random_rollout(network, length, random), 0, np.full(length, random.normal()), place)
+        Example(random_rollout(network, [0], length, random), 0, np.full(length, random.normal()), place)
         for place, length in enumerate(lengths)
     ]
     return lambda: learner.update(examples, step=1)
-
-
-def _random_rollout(network: Decoder, length: int, random: np.random.Generator) -> Rollout:
-    """Its prompt is one token, so every token that passes through the model is learned from."""
-    vocabulary, (layers, active) = network.config.vocab_size, network.route_shape
-    experts = None
-    if layers:
-        merits = torch.rand(length, layers, network.config.num_experts, device=network.device)
-        experts = merits.topk(active).indices.short().cpu().numpy()
-    first, *tokens = random.integers(vocabulary, size=1 + length).tolist()
-    logprobs = np.full(length, -np.log(vocabulary), np.float32)
-    return Rollout([first], tokens, logprobs, experts, np.zeros(length, np.int32), "length")
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 from benchmarks.shapes import SHAPES, TINY
+from rlmath.model.decoder import Decoder
 from rlmath.model.loading.source import resolve_model
 from rlmath.model.memory import GIB
-from rlmath.model.policy import Policy, load_policy
+from rlmath.model.policy import Policy, checked_skeleton, load_policy, make_network
 from rlmath.recipe.reading import load_recipe
 from rlmath.recipe.schema import LoraSpec, ModelSpec
-from rlmath.rollout.interface import Request
+from rlmath.rollout.interface import Request, Rollout
 
 Row = dict[str, Any]
 LORA = LoraSpec(rank=16)
@@ -50,6 +51,14 @@ class Setup:
         source = resolve_model(ModelSpec(config=self.config | changes, experts=self.experts))
         return load_policy(source, lora, torch.bfloat16, self.device, train=bool(lora))
 
+    def outline(self) -> Decoder:
+        """The network with no weights in it."""
+        network = make_network(
+            checked_skeleton(resolve_model(ModelSpec(config=self.config)), None), torch.bfloat16
+        )
+        assert isinstance(network, Decoder)
+        return network
+
     def prompt_lengths(self, count: int) -> list[int]:
         """About those of grade-school problems in a chat template."""
         return np.random.default_rng(0).integers(60, 140, count).tolist()
@@ -60,6 +69,18 @@ class Setup:
             Request(random.integers(self.config["vocab_size"], size=length).tolist(), samples, (index,))
             for index, length in enumerate(self.prompt_lengths(prompts))
         ]
+
+
+def random_rollout(network: Decoder, prompt: list[int], length: int, random: np.random.Generator) -> Rollout:
+    """One that has not ended, with its work spread evenly over the experts."""
+    vocabulary, (layers, active), experts = network.config.vocab_size, network.route_shape, None
+    if layers:
+        first = random.integers(
+            count := network.config.num_experts, size=(len(prompt) + length - 1, layers, 1)
+        )
+        experts = ((first + np.arange(active) * (count // active)) % count).astype(np.int16)
+    tokens, logprobs = random.integers(vocabulary, size=length).tolist(), np.full(length, -np.log(vocabulary))
+    return Rollout(prompt, tokens, logprobs, experts, np.zeros(length, np.int32), None)
 
 
 def cap_memory(gib: float) -> torch.Tensor:

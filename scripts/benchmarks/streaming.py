@@ -1,7 +1,6 @@
 """The real loop on rollouts as long and uneven as real reasoning, with and without lag."""
 
 import gc
-import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,14 +9,15 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from benchmarks.setup import SHIPPED, Row, Setup
+from benchmarks.setup import SHIPPED, Row, Setup, random_rollout
 from benchmarks.steps import SAMPLES, Enough, run_loop
 from rlmath.kernels.attention import planned_length
 from rlmath.model.batch import Batch, Demonstration
+from rlmath.model.decoder import Decoder
 from rlmath.planning.timing import uneven_lengths
 from rlmath.recipe.reading import load_recipe
 from rlmath.recipe.schema import Recipe
-from rlmath.rollout.interface import Group, Request, Rollout, SamplingParams
+from rlmath.rollout.interface import Group, Request, SamplingParams
 from rlmath.rollout.sampler import Sampler
 
 PROMPT_TOKENS = 130
@@ -27,12 +27,15 @@ PROMPT_TOKENS = 130
 class Lengths:
     median: int
     cap: int
+    least_age: float = 0
+    """Of a rollout that is given a past, as a share of the cap."""
 
     def draw(self, request: Request) -> tuple[int, ...]:
         return tuple(uneven_lengths(self.median, self.cap, 1, request.samples, request.seed)[0].tolist())
 
 
 SHORT, LONG = Lengths(920, 2048), Lengths(3700, 8192)
+AT_THE_CAP = Lengths(10**9, 8192, least_age=0.995)
 
 
 def short(setup: Setup) -> Iterator[Row]:
@@ -60,6 +63,12 @@ def long_on_a_small_card(setup: Setup) -> Iterator[Row]:
     yield measure(setup, LONG, load_recipe("kimi-linear-48b-int4"), skipped=1, measured=1, seeded_steps=2)
 
 
+def fits_a_small_card(setup: Setup) -> Iterator[Row]:
+    """Its rollouts all reach the cap, and start a few tokens short of it. Its speed means nothing."""
+    recipe = load_recipe("kimi-linear-48b-int4", ["rollout.prompts=1"])
+    yield measure(setup, AT_THE_CAP, recipe, skipped=0, measured=2, seeded_steps=3)
+
+
 def _shipped(*overrides: str) -> Recipe:
     return load_recipe("kimi-linear-48b-lora", overrides)
 
@@ -69,8 +78,9 @@ def measure(
 ) -> Row:
     """The first `seeded_steps` steps' problems start as if they had been in flight for a while."""
     if setup.tiny:
-        lengths = Lengths(setup.size(lengths.median), 2 * setup.size(lengths.cap))
+        lengths = replace(lengths, median=setup.size(lengths.median), cap=2 * setup.size(lengths.cap))
     max_lag, step_began = recipe.rollout.max_lag, dict[int, float]()
+    outline = setup.outline()
 
     def make_group(request: Request) -> Group:
         dealt_for = request.seed[2]
@@ -80,7 +90,7 @@ def measure(
             raise Enough
         group = Group(replace(request, limits=lengths.draw(request)))
         if dealt_for <= seeded_steps:
-            _give_a_past(group, lengths.cap, setup.config["vocab_size"])
+            _give_a_past(group, lengths, outline)
         return group
 
     rollout = recipe.rollout.model_dump(include={"max_lag", "max_batch"})
@@ -125,12 +135,10 @@ def _warm_up(setup: Setup, longest: int) -> None:
     gc.collect()
 
 
-def _give_a_past(group: Group, cap: int, vocabulary: int) -> None:
+def _give_a_past(group: Group, lengths: Lengths, network: Decoder) -> None:
     """Random tokens, up to one age for the whole group, which the engine prefills and goes on from."""
     request, random = group.request, np.random.default_rng((*group.request.seed, 1))
-    age = int(random.integers(cap))
+    age = int(random.integers(int(lengths.least_age * lengths.cap), lengths.cap))
     for index in range(request.samples):
-        if count := min(age, request.limit(index, cap) - 1):
-            tokens, logprobs = random.integers(vocabulary, size=count), np.full(count, -math.log(vocabulary))
-            versions = np.zeros(count, np.int32)
-            group.rollouts[index] = Rollout(request.prompt, tokens.tolist(), logprobs, None, versions, None)
+        if count := min(age, request.limit(index, lengths.cap) - 1):
+            group.rollouts[index] = random_rollout(network, request.prompt, count, random)
