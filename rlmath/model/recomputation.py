@@ -85,6 +85,11 @@ def update_bytes(decoder: Any, tokens: int, shards: int | None) -> UpdateBytes:
     return UpdateBytes(GRADIENT * own, passing, feed_forward, sum(mixers) // len(layers))
 
 
+def ample_room(decoder: Any, needs: UpdateBytes) -> int:
+    """What is worth taking from a paused engine: enough to keep every feed-forward block."""
+    return needs.room_to_keep(Kept(0 if decoder.recomputes_every_layer else len(decoder.model.layers), 0))
+
+
 def shards_of(module: nn.Module) -> int | None:
     return max((p.device_mesh.size() for p in module.parameters() if isinstance(p, DTensor)), default=None)
 

@@ -14,7 +14,7 @@ from rlmath.model.loading.source import ModelSource
 from rlmath.model.memory import GIB, GRADIENT, Footprint
 from rlmath.model.network import Network
 from rlmath.model.policy import checked_skeleton, make_network, resolve_dtype
-from rlmath.model.recomputation import Kept, UpdateBytes, update_bytes
+from rlmath.model.recomputation import PASSES_THAT_REPAY_PARKING, Kept, UpdateBytes, ample_room, update_bytes
 from rlmath.parallel.grid import count_peers
 from rlmath.parallel.peers import Peers
 from rlmath.planning.cards import Card
@@ -25,8 +25,8 @@ from rlmath.rollout.interface import Reserve
 from rlmath.rollout.sampler import ENGINE_BATCH, GENERATE_BATCH
 from rlmath.train.collecting.draws import typical_requests
 
-# The trainer's bounds on activations are generous. The benchmarks' updates reach about this share of them.
-SHARE_OF_BOUND_USED = 0.75
+# Of the trainer's bounds on activations, the benchmarks' updates reach about this share.
+SHARE_OF_BOUND_USED = 0.9
 # A quarter of a host with 256 GiB for each GPU.
 HOST_BYTES_FOR_PARKING = 64 * GIB
 GPUS_A_MACHINE = 8
@@ -130,8 +130,13 @@ def make_budget(shapes: Shapes, recipe: Recipe, tasks: list[Task], card: Card, g
 
     # The gradients are not there yet when a pass decides how many layers to keep.
     spare = total - sum(updating.values()) + GRADIENT * shapes.trained / (footprint.shards or 1)
-    if spec.max_lag and isinstance(network, Decoder) and spare - capacity.cache_bytes >= room:
-        updating["rollout cache"], spare = capacity.cache_bytes, spare - capacity.cache_bytes
+    if spec.max_lag and isinstance(network, Decoder):
+        is_large = (
+            step_tokens >= PASSES_THAT_REPAY_PARKING * tokens and not recipe.learner.activation_checkpointing
+        )
+        wanted = ample_room(network, needs) if is_large else room
+        updating["rollout cache"] = max(0, min(capacity.cache_bytes, spare - wanted))
+        spare -= updating["rollout cache"]
     kept = needs.kept(spare, layers) if isinstance(network, Decoder) else Kept(layers, layers)
     kept = Kept(0, 0) if recipe.learner.activation_checkpointing else kept
     updating["activations"] = SHARE_OF_BOUND_USED * needs.activations(kept)

@@ -16,7 +16,7 @@ from rlmath.planning.cards import CARDS, Card
 SHARE_OF_BANDWIDTH = 0.84
 LAUNCH_SECONDS_A_LAYER = 90e-6
 # A pass on an H200 reaches this share of its arithmetic. Of that time, the second share is bound by memory.
-SHARE_OF_ARITHMETIC, SHARE_BOUND_BY_MEMORY = 0.32, 0.45
+SHARE_OF_ARITHMETIC, SHARE_BOUND_BY_MEMORY = 0.35, 0.45
 # Deviations of the log of a length, fitted to Qwen3-8B's answers to 90 contest problems.
 BETWEEN_PROBLEMS, WITHIN_A_PROBLEM = 0.6, 0.3
 _POINTS_IN_TIME = 100

@@ -68,12 +68,29 @@ def command(*arguments):
         ("h200", "longest", ["rollout={prompts: 1, samples: 2, max_new_tokens: 32768}"]),
     ],
 )
-def test_memory_and_time_are_near_those_measured(large, card, part, overrides):
+def test_step_times_are_near_those_measured(large, card, part, overrides):
     (row,), plan = MEASURED[NAMES[card]][part]["rows"], make_plan(large, overrides, CARDS[card], 1)
     assert plan.fits and plan.is_measured
-    assert plan.peak_gib == pytest.approx(row["peak_gib"], rel=0.1)
     assert plan.times[-1].step_s == pytest.approx(row["step_s"], rel=0.25)
     assert plan.times[0].step_s < plan.times[1].step_s < plan.times[2].step_s
+
+
+def test_the_peak_is_near_that_measured(large):
+    (row,) = MEASURED[NAMES["h200"]]["step"]["rows"]
+    assert make_plan(large, [], CARDS["h200"], 1).peak_gib == pytest.approx(row["peak_gib"], rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("card", "part", "cap"),
+    [("h200", "long", 8192), ("h100", "short fp8", 2048), ("h100", "short-sync fp8", 2048)],
+)
+def test_speeds_on_uneven_lengths_are_near_those_measured(large, card, part, cap):
+    (row,) = MEASURED[NAMES[card]][part]["rows"]
+    overrides = [f"rollout={{max_new_tokens: {cap}, max_lag: {row['max_lag']}}}", *[FP8] * ("fp8" in part)]
+    typical = make_plan(large, overrides, CARDS[card], 1).times[1]
+    tokens = 256 * typical.mean_tokens
+    assert tokens / typical.sampling_s == pytest.approx(row["sampled_tokens_per_s"], rel=0.15)
+    assert tokens / typical.update_s == pytest.approx(row["update_tokens_per_s"], rel=0.15)
 
 
 @pytest.mark.parametrize("fp8", [False, True])

@@ -20,7 +20,7 @@ from rlmath.model.copies import snapshot
 from rlmath.model.decoder import Decoder
 from rlmath.model.loading.source import reading
 from rlmath.model.network import Network
-from rlmath.model.recomputation import PASSES_THAT_REPAY_PARKING, Kept, shards_of, update_bytes
+from rlmath.model.recomputation import PASSES_THAT_REPAY_PARKING, ample_room, shards_of, update_bytes
 from rlmath.model.sharding import Sharding
 from rlmath.recipe.schema import Recipe
 from rlmath.recipe.seeds import Stream
@@ -77,8 +77,9 @@ class Learner:
         trainees = [self.trainee, *([self.critic.trainee] if self.critic else [])]
         tokens, lasting = self.recipe.most_tokens_a_pass, sum(each.unallocated_bytes for each in trainees)
         needs = update_bytes(self.network, tokens, shards_of(self.network))
-        kept = Kept(0 if self.network.recomputes_every_layer else len(self.network.model.layers), 0)
-        return Reserve(lasting, needs.room, needs.room_to_keep(kept), PASSES_THAT_REPAY_PARKING * tokens)
+        return Reserve(
+            lasting, needs.room, ample_room(self.network, needs), PASSES_THAT_REPAY_PARKING * tokens
+        )
 
     def _mark_idle(self, examples: Sequence[Example]) -> None:
         algorithm = self.algorithm
