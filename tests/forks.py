@@ -67,4 +67,6 @@ def _run(function, arguments, output, environment):
     with Path(output).open("a") as file:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(file.fileno(), stream.fileno())
+    # Going through all that the imports made would take much of a short run's time.
+    gc.freeze()
     function(*arguments)

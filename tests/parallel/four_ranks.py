@@ -41,8 +41,6 @@ def tiny_runs():
 
 def train_cases(recipe, cases, doomed):
     rank = int(os.environ["RANK"])
-    # Going through all that the imports made would take much of a run's time.
-    gc.freeze()
     with tiny_runs():
         for per_machine, overrides in cases:
             os.environ["LOCAL_WORLD_SIZE"] = str(per_machine)
@@ -52,9 +50,14 @@ def train_cases(recipe, cases, doomed):
         fail_while_decoding(recipe, [*doomed, "checkpoint.every=9"], rank == 1)
     os.environ["LOCAL_WORLD_SIZE"] = "4"
     with join_processes():
-        assert check_sharding.compare(TINY["kimi-linear-48b"], torch.bfloat16, prompts=1, new_tokens=2)
         Path(f"memory-{rank}.json").write_text(json.dumps(dict(measure_memory(rank))))
-    die_while_saving(recipe, doomed, victim=2, step=3)
+    die_while_saving(recipe, doomed, victim=2, step=2)
+
+
+def go_on_as_two(recipe, doomed):
+    with join_processes():
+        assert check_sharding.compare(TINY["kimi-linear-48b"], torch.bfloat16, prompts=1, new_tokens=2)
+    die_while_saving(recipe, doomed, victim=0, step=3)
 
 
 def fail_while_decoding(recipe, overrides, is_faulty):

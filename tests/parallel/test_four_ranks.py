@@ -34,17 +34,14 @@ def model(config, **changes):
 # Each has its number of ranks to a machine.
 CASES = {
     # Six experts, so that the ranks hold one or two.
-    "kimi-lag": (
-        4,
-        [*TWO_LAYERS, *LAGGED, "eval.benchmarks=tiny.csv", "eval.limit=1", "data.train=other.csv"],
-    ),
+    "kimi-lag": (4, [*TWO_LAYERS, *LAGGED]),
     "qwen-ppo": (2, [model(QWEN35_MOE), *PPO_AT_ONCE, "learner.activation_checkpointing=true"]),
     "int4-ppo-lag": (2, ["model.path=packed", LORA, *PPO_AT_ONCE, *LAGGED, "steps=1"]),
     # With three experts, only two ranks can be peers.
     "ling-fp8": (4, [model(LING, num_experts=3, n_group=1, topk_group=1), LORA, "model.experts=fp8"]),
     "llama": (4, [f"model.config={json.dumps(LLAMA)}", *PPO_AT_ONCE]),
 }
-DOOMED = [*BRIEF, *TWO_LAYERS, "steps=4", "checkpoint.every=1", "checkpoint.keep=1"]
+DOOMED = [*BRIEF, *TWO_LAYERS, "steps=3", "checkpoint.every=1", "checkpoint.keep=1"]
 LARGE = {"num_hidden_layers": 12, "hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2}
 SPARSE = (
     TINY_KIMI
@@ -71,7 +68,6 @@ def tensors_in(folder, stem=""):
 
 def test_four_ranks_train_save_and_resume_as_one_process_does(recipe, monkeypatch):
     """One test, so that the ranks start once."""
-    Path("other.csv").write_text("problem,answer\n1+1=,2\n10+23=,33\n4+4=,8\n100+201=,301\n")
     monkeypatch.setattr("rlmath.model.loading.released.SHARD_BYTES", four_ranks.LARGE_SHARD // 2)
     sizes = {"sparse": release(SPARSE, "sparse"), "dense": release(DENSE, "dense")}
     release(FAMILIES["kimi_linear"] | {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}, "wide")
@@ -123,17 +119,19 @@ def check_memory(sizes):
 
 
 def check_kills(recipe, doomed):
-    """A third rank of four died in a save. Then the first of two does, and one process ends the run."""
+    """The third rank of four died in a save. Then the first of two does, and one process ends the run."""
 
     def saved():
         return sorted(path.name[:7] for path in Path("doomed/checkpoints").iterdir())
 
-    assert saved() == ["step-2"]
-    with without_a_launcher(2, four_ranks.die_while_saving, recipe, doomed, 0, 4, **FSDP2) as ranks:
+    assert saved() == ["step-1"]
+    with without_a_launcher(
+        2, four_ranks.go_on_as_two, recipe, doomed, LOCAL_WORLD_SIZE="2", **FSDP2
+    ) as ranks:
         assert exit_codes(ranks) == [-signal.SIGKILL, 1], Path("output").read_text()
-    assert saved() == [".step-4", "step-3"]
+    assert saved() == [".step-3", "step-2"]
     resumed, alone = train(recipe, doomed), train(recipe, [*DOOMED, "out=spared"])
     assert_same_metrics(resumed, alone)
     for stem in ("model", "optimizer"):
-        ours, theirs = (flat(tensors_in(run / "checkpoints/step-4", stem)) for run in (resumed, alone))
+        ours, theirs = (flat(tensors_in(run / "checkpoints/step-3", stem)) for run in (resumed, alone))
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)

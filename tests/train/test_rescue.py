@@ -134,7 +134,8 @@ def test_the_command_saves_and_exits_though_a_reward_never_returns(recipe):
 
 
 def test_a_reward_that_fails_on_one_rank_stops_and_saves_on_all(recipe):
-    with forks.without_a_launcher(2, forks.module, "tests.train.failing_ranks", FSDP_VERSION="2") as ranks:
+    settings = {"FSDP_VERSION": "2", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+    with forks.without_a_launcher(2, forks.module, "tests.train.failing_ranks", **settings) as ranks:
         assert forks.exit_codes(ranks) == [0, 0], Path("output").read_text()
     for shards in ("true", "false"):
         assert_same_run(Path(f"run-{shards}"), f"calm-{shards}")
