@@ -20,7 +20,7 @@ from rlmath.model.copies import gathered, narrow_matrices, outline
 from rlmath.model.decoder import Decoder, DecoderLayer
 from rlmath.model.experts.split import split_experts
 from rlmath.model.network import Network
-from rlmath.parallel.grid import Grid
+from rlmath.parallel.grid import ProcessGrid
 from rlmath.parallel.tensors import Share, local
 
 M = TypeVar("M", bound=nn.Module)
@@ -29,7 +29,7 @@ M = TypeVar("M", bound=nn.Module)
 class Sharding:
     """Shards a network in place, and makes copies of it afterwards."""
 
-    def __init__(self, network: Network, grid: Grid, device: torch.device) -> None:
+    def __init__(self, network: Network, grid: ProcessGrid, device: torch.device) -> None:
         """Trainable weights may be in any dtype, and mapped from files. Each process reads only its rows."""
         self.network, self.grid, self.device = network, grid, device
         for module in network.modules():

@@ -15,7 +15,7 @@ from rlmath.parallel.processes import LONGEST_WAIT
 
 
 @dataclass(frozen=True)
-class Grid:
+class ProcessGrid:
     everyone: DeviceMesh
     peers: Peers
     """This process's row."""
@@ -35,13 +35,13 @@ def processes_per_machine() -> int:
     return math.gcd(*counts)
 
 
-def make_grid(device: torch.device, experts: int) -> Grid:
+def make_grid(device: torch.device, experts: int) -> ProcessGrid:
     """For a model with `experts` in a layer. Every process calls it."""
     return _grid(dist.group.WORLD, device.type, count_peers(processes_per_machine(), experts))
 
 
 @functools.cache
-def _grid(world: Any, device_type: str, width: int) -> Grid:
+def _grid(world: Any, device_type: str, width: int) -> ProcessGrid:
     """Kept, since each group holds connections and GPU memory until the program ends."""
     ranks = torch.arange(world.size()).view(-1, width)
 
@@ -50,6 +50,6 @@ def _grid(world: Any, device_type: str, width: int) -> Grid:
 
     on_host = "gloo" if dist.get_backend() == "nccl" else None
     peers = Peers(world.rank() % width, width, own(ranks), own(ranks, on_host))
-    return Grid(
+    return ProcessGrid(
         DeviceMesh.from_group(world, device_type), peers, DeviceMesh.from_group(own(ranks.T), device_type)
     )
