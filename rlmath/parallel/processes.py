@@ -53,6 +53,8 @@ def join_processes() -> Iterator[PartialState]:
     """
     atexit.unregister(_destroy_own_group)
     found = dist.group.WORLD
+    # NCCL would register the tensors that it sends in a CUDA graph, which faults in expandable segments.
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     # We call `fully_shard` ourselves. Accelerate's wrapping turns into DDP on a CPU and cannot share a frozen
     # base between policy and critic, and under this flag Transformers leaves most processes' weights empty.
     with patch_environment(ACCELERATE_USE_FSDP="false"):

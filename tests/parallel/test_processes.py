@@ -7,6 +7,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -227,6 +228,15 @@ def test_our_own_group_is_destroyed_at_exit_unless_the_last_call_failed(exit_han
                 raise ZeroDivisionError
         assert dist.is_initialized()
     assert is_connected_after(exit_handlers) == failures[-1]
+
+
+@pytest.mark.parametrize("chosen", [{}, {"NCCL_GRAPH_REGISTER": "1"}], ids=["default", "chosen"])
+def test_nccl_registers_no_tensors_of_a_graph_unless_the_user_asks(exit_handlers, chosen):
+    with patch.dict(os.environ):
+        os.environ.pop("NCCL_GRAPH_REGISTER", None)
+        os.environ.update(chosen)
+        with join_processes():
+            assert os.environ["NCCL_GRAPH_REGISTER"] == ("1" if chosen else "0")
 
 
 @pytest.fixture
