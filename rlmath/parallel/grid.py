@@ -48,8 +48,10 @@ def _grid(world: Any, device_type: str, width: int) -> ProcessGrid:
     def own(groups: torch.Tensor, backend: str | None = None) -> Any:
         return dist.new_subgroups_by_enumeration(groups.tolist(), LONGEST_WAIT, backend)[0]
 
-    on_host = "gloo" if dist.get_backend() == "nccl" else None
+    on_host = None if "cpu:" in dist.get_backend_config() else "gloo"
     peers = Peers(world.rank() % width, width, own(ranks), own(ranks, on_host))
+    # NCCL allocates at a group's first use, which must come before the rollout cache takes what is free.
+    peers.sum_back(peers.gather(torch.zeros(256, 256, device=device_type)))
     return ProcessGrid(
         DeviceMesh.from_group(world, device_type), peers, DeviceMesh.from_group(own(ranks.T), device_type)
     )

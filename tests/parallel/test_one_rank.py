@@ -1,6 +1,7 @@
 """A group of one process runs every collective, and must give the unsharded results to the last bit."""
 
 from itertools import chain
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from rlmath.model.batch import Batch
 from rlmath.model.loading.source import resolve_model
 from rlmath.model.policy import load_policy, load_sharded_policy
 from rlmath.parallel import peers
+from rlmath.parallel.grid import make_grid
 from rlmath.recipe.schema import LoraSpec, ModelSpec
 from rlmath.rollout.interface import Request, SamplingParams
 from rlmath.rollout.sampler import Sampler
@@ -60,6 +62,19 @@ def test_the_collectives_are_in_the_graph_and_change_no_result(experts, device, 
         # In each of three layers. On a GPU, a size's first step runs and is captured, and the rest replay it.
         expected = [False] * 3 + [True] * 3 if device.type == "cuda" else [False] * 3 * 6
         assert [captured for each, rows, captured in calls if (each, rows) == (collective, 4)] == expected
+
+
+def test_the_peers_connect_as_the_model_loads_and_meet_on_the_host(device, monkeypatch):
+    """A script's own group may have a backend for GPUs alone, which need not be called "nccl"."""
+    dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+    monkeypatch.setattr(dist, "get_backend_config", lambda: "cuda:nccl")
+    with patch.object(peers, "reduce_scatter", wraps=peers.reduce_scatter) as scatter:
+        try:
+            own = make_grid(device, experts=4).peers
+            assert scatter.call_args.kwargs == {"group": own.group}
+            assert dist.get_backend(own.host_group) == "gloo" and own.most(3) == [3]
+        finally:
+            dist.destroy_process_group()
 
 
 def test_matrices_are_gathered_in_bf16_and_the_rest_stays_in_fp32(device, group):
