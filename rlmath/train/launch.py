@@ -5,7 +5,7 @@ import math
 from contextlib import nullcontext
 from dataclasses import replace
 
-from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
+from accelerate import Accelerator, PartialState
 
 from rlmath.model.batch import Demonstration
 from rlmath.model.loading.source import ModelSource
@@ -88,13 +88,9 @@ def _run(recipe: Recipe, shards: bool, make_group: GroupMaker) -> None:
         if is_from_another_run or run.fork:
             state.wait_for_everyone()
             source = starting_model(recipe)
-        # The network has its own autocast, and no buffer that changes.
-        ddp = DistributedDataParallelKwargs(broadcast_buffers=False)
+        # The network has its own autocast.
         accelerator = Accelerator(
-            cpu=state.device.type == "cpu",
-            mixed_precision="no",
-            gradient_accumulation_steps=1,
-            kwargs_handlers=[ddp],
+            cpu=state.device.type == "cpu", mixed_precision="no", gradient_accumulation_steps=1
         )
         if pending:
             source = source.prompted_with(inputs.prompt_format)

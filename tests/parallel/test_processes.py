@@ -124,6 +124,7 @@ def test_two_ranks_train_evaluate_and_resume_as_one_process_does(recipe):
     )
     Path("plan.json").write_text(json.dumps({"eval": [*EVAL, "--out", "eval"], "train": plan}))
     launch("fsdp2.yaml", "--num_processes", "2", "-m", "tests.parallel.ranks", "plan.json")
+    assert "FutureWarning" not in Path("launched").read_text()
 
     for name, (shards, overrides) in CASES.items():
         alone = observed_train(recipe, [*UNEVEN, *overrides, f"out={name}-alone", "steps=2"])

@@ -61,12 +61,14 @@ class Trainee:
         for parameter in self.parameters.values():
             by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
         groups = [{"params": group} for group in by_mesh.values()]
-        optimizer = torch.optim.AdamW(groups, betas=spec.betas, weight_decay=spec.weight_decay, fused=True)
-        # Each process has loaded the frozen weights itself, with their scales. Not every backend sends FP8.
+        self.optimizer = torch.optim.AdamW(
+            groups, betas=spec.betas, weight_decay=spec.weight_decay, fused=True
+        )
+        # Each process has loaded the frozen weights itself, and no buffer changes.
         frozen = [name for name, p in module.named_parameters() if not p.requires_grad]
-        frozen += [name for name, _ in module.named_buffers() if ".experts." in name]
+        frozen += [name for name, _ in module.named_buffers()]
         nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, frozen)
-        self.model, self.optimizer = module if is_sharded(module) else accelerator.prepare(module), optimizer
+        self.model = module if self.sharded else accelerator.prepare(module)
         self._skipped = self.steps_taken = 0
         self._losses: list[Tensor] = []
 
