@@ -16,6 +16,8 @@ from rlmath.parallel.tensors import Share, is_first
 from rlmath.storage.atomic import atomic_folder, explain_failed_write, sync
 
 SHARD_BYTES = 5 * 10**9
+# What `save_shares` takes of a GPU: a file's tensors, and the last of them again in padded pieces.
+GATHERING_BYTES = 3 * SHARD_BYTES
 
 
 @contextmanager
@@ -32,6 +34,8 @@ def save_shares(shares: Mapping[str, Share], folder: Path, stem: str) -> None:
     Every process calls it, and none returns before all the files are on disk.
     """
     state = PartialState()
+    # NCCL allocates for its first gather, and cannot use what torch has cached.
+    torch.cuda.empty_cache()
     shapes = {name: torch.empty(s.shape, dtype=s.rows.dtype, device="meta") for name, s in shares.items()}
     plan = split_torch_state_dict_into_shards(
         shapes, filename_pattern=f"{stem}{{suffix}}.safetensors", max_shard_size=SHARD_BYTES

@@ -1,6 +1,7 @@
 """The loop: sample, score, advantages, update, evaluate, checkpoint."""
 
 import logging
+import math
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from rlmath.evaluation.benchmarks import evaluate
 from rlmath.evaluation.results import write_results
 from rlmath.model.policy import Policy
 from rlmath.parallel.failures import failing_together
-from rlmath.parallel.saving import shared_folder
+from rlmath.parallel.saving import GATHERING_BYTES, shared_folder
 from rlmath.recipe.schema import Recipe
 from rlmath.rollout.sampler import Sampler
 from rlmath.run.folder import Metrics, RunFolder
@@ -148,7 +149,7 @@ class Loop:
         self.display.show_phase("evaluating")
         seed = self.folder.starting_seed(self.recipe)
         with timed(metrics, "eval"):
-            self.collector.make_room()
+            self.collector.make_room(math.inf)
             graded = evaluate(self.sampler, tokenizer, inputs.benchmarks, inputs.eval_params, seed)
         with failing_together():
             folder = self.folder.evaluation(step)
@@ -186,6 +187,9 @@ class Loop:
 
     def _save_into(self, folder: Path, step: int) -> None:
         self.display.show_phase("saving")
+        if self.policy.sharding:
+            # After a signal or a failure in sampling, the engine still fills the GPU.
+            self.collector.make_room(GATHERING_BYTES)
         self.policy.save(folder)
         self.learner.save(folder)
         self.collector.save(folder)

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import threading
+import weakref
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
@@ -18,7 +19,8 @@ import check_sharding
 from benchmarks.shapes import TINY
 from rlmath.errors import UserError
 from rlmath.model.loading.source import resolve_model
-from rlmath.model.policy import load_sharded_policy
+from rlmath.model.policy import Policy, load_sharded_policy
+from rlmath.model.sharding import Sharding
 from rlmath.parallel import saving
 from rlmath.parallel.processes import join_processes
 from rlmath.recipe.schema import ModelSpec
@@ -31,6 +33,8 @@ from tests.parallel.ranks import observed_train
 # A tiny model's save then has more files than there are ranks.
 TINY_SHARD, LARGE_SHARD = 20_000, 24 * 2**20
 EXPORTS = ["sparse", "sparse-saved", "dense-saved"]
+# The second step still has tokens to sample.
+STREAMED = ["rollout.max_lag=1", "rollout.max_batch=1", "rollout.samples=3", "out=streamed"]
 
 
 @contextmanager
@@ -47,7 +51,8 @@ def train_cases(recipe, cases, doomed):
             observed_train(recipe, overrides)
         # On two machines, of which one goes on sampling.
         os.environ["LOCAL_WORLD_SIZE"] = "2"
-        fail_while_decoding(recipe, [*doomed, "checkpoint.every=9"], rank == 1)
+        for own in ([], STREAMED):
+            fail_while_decoding(recipe, [*doomed, "checkpoint.every=9", *own], rank == 1)
     os.environ["LOCAL_WORLD_SIZE"] = "4"
     with join_processes():
         Path(f"memory-{rank}.json").write_text(json.dumps(dict(measure_memory(rank))))
@@ -61,7 +66,16 @@ def go_on_as_two(recipe, doomed):
 
 
 def fail_while_decoding(recipe, overrides, is_faulty):
-    record = Transcripts.record
+    record, gather, save, copies = Transcripts.record, Sharding.gather, Policy.save, weakref.WeakSet()
+
+    def watch_gather(self):
+        copies.add(network := gather(self))
+        return network
+
+    def save_with_room(self, folder):
+        gc.collect()
+        assert not copies, "On a GPU, the engine would leave no room to gather a file's tensors."
+        save(self, folder)
 
     def faulty(self, launch, output):
         if is_faulty and self.versions[launch.inputs.slots, launch.places].any():
@@ -69,7 +83,12 @@ def fail_while_decoding(recipe, overrides, is_faulty):
         return record(self, launch, output)
 
     message = r"^A fault\." if is_faulty else r"^Process 1 failed: A fault\."
-    with patch.object(Transcripts, "record", faulty), pytest.raises(UserError, match=message) as caught:
+    with (
+        patch.object(Transcripts, "record", faulty),
+        patch.object(Sharding, "gather", watch_gather),
+        patch.object(Policy, "save", save_with_room),
+        pytest.raises(UserError, match=message) as caught,
+    ):
         train(recipe, overrides)
     assert caught.value.__notes__[0].startswith("Saved step 1.")
 

@@ -48,8 +48,8 @@ class Collector(ABC):
     def in_flight(self) -> list[Draw]:
         return [draw for hand in self.deck.carried.values() for draw in hand]
 
-    def make_room(self) -> None:  # noqa: B027
-        """Frees all the GPU memory that it can, for an eval."""
+    def make_room(self, room: float) -> None:  # noqa: B027
+        """Frees up to `room` bytes of the GPU, until the next `collect`."""
 
     def close(self) -> None:  # noqa: B027
         """Lets go of the engine and of all that is in flight."""

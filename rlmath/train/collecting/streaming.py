@@ -4,7 +4,6 @@ Each process keeps its own share of every step, and so its own deadlines. What h
 how many tokens have been sampled, and never on the clock, so a run can be repeated exactly.
 """
 
-import math
 from collections.abc import Callable
 from concurrent import futures
 from functools import partial
@@ -68,9 +67,9 @@ class StreamCollector(Collector):
             self.engine.transcribe()
         return [*self.draws.values(), *super().in_flight()]
 
-    def make_room(self) -> None:
+    def make_room(self, room: float) -> None:
         if self.engine is not None:
-            self.engine.pause(math.inf)
+            self.engine.pause(room)
 
     def close(self) -> None:
         if self.engine is not None:
