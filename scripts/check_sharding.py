@@ -22,7 +22,7 @@ from rlmath.model.loading.source import resolve_model
 from rlmath.model.memory import prefer_growing_segments
 from rlmath.model.policy import load_policy, load_sharded_policy, resolve_dtype
 from rlmath.parallel.processes import join_processes
-from rlmath.parallel.tensors import Share
+from rlmath.parallel.tensors import local
 from rlmath.recipe.schema import ModelSpec, OptimizerSpec
 from rlmath.rollout.interface import Request, SamplingParams
 from rlmath.rollout.sampler import Sampler
@@ -130,8 +130,8 @@ def _gradient_error(trainee: Trainee, whole: nn.Module, of_experts: bool) -> Ten
         gradient, expected = trainee.parameters[name].grad, whole.get_parameter(name).grad
         if (".experts." in name) == of_experts:
             assert gradient is not None and expected is not None
-            ours.append(Share.of(gradient).rows.flatten())
-            theirs.append(expected[share.start :][: len(share.rows)].flatten())
+            ours.append(local(gradient).flatten())
+            theirs.append(share.part_of(expected).flatten())
     squares = torch.stack(
         [(torch.cat(ours) - torch.cat(theirs)).square().sum(), torch.cat(theirs).square().sum()]
     )

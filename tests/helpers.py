@@ -3,11 +3,13 @@
 import copy
 import hashlib
 import importlib.util
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
 
+from rlmath.model.loading.released import write_released
 from rlmath.model.loading.source import resolve_model
 from rlmath.model.policy import load_policy
 from rlmath.prompting.format import PromptFormat
@@ -82,6 +84,15 @@ def make_policy(config=TINY_KIMI, lora=None, dtype=torch.float32, device=CPU, pl
         if not plain and ("norm" in name or "correction_bias" in name):
             tensor += 0.1 * torch.randn(tensor.shape, generator=generator).to(tensor)
     return policy
+
+
+def release(config, folder):
+    """In bf16, as its makers would. Returns its number of parameters."""
+    policy = make_policy(config, plain=True)
+    Path(folder).mkdir()
+    write_released(policy.stock, policy.source.family.layout, Path(folder))
+    policy.source.tokenizer.save_pretrained(folder)
+    return policy.stock.num_parameters()
 
 
 def move_adapter(policy):

@@ -1,6 +1,7 @@
 """A loaded model: its parameters, the network that computes with them, and how it is saved."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from rlmath.errors import UserError
 from rlmath.model.decoder import Decoder
 from rlmath.model.experts import UNPACKED, count_routed, experts_in_a_layer, routed_experts
 from rlmath.model.families import family_of
-from rlmath.model.loading.adapters import add_adapter, load_adapter
+from rlmath.model.loading.adapters import add_adapter, load_adapter, take_off
 from rlmath.model.loading.fingerprint import fingerprint
 from rlmath.model.loading.manifest import Base, Manifest
 from rlmath.model.loading.on_disk import OnDiskLoader
@@ -27,7 +28,7 @@ from rlmath.model.network import Network, PaddedNetwork
 from rlmath.model.sharding import Sharding, shares_in
 from rlmath.parallel.grid import make_grid
 from rlmath.parallel.saving import save_shares, saved_tensors
-from rlmath.parallel.tensors import gather_on_first, is_first
+from rlmath.parallel.tensors import Share, gather_on_first, is_first
 from rlmath.recipe.schema import LoraSpec, Precision
 
 
@@ -187,11 +188,8 @@ def load_sharded_policy(
     elif source.weights is None:
         stock = materialize(source, torch.float32, device, experts)
     else:
-        # An adapter is merged, which its small update would not survive in a narrower dtype.
-        mapped = torch.float32 if source.adapter else stored_dtype(source)
-        stock = materialize(source, mapped, torch.device("cpu"), experts)
-    policy = _make_policy(source, stock, lora, dtype, train=True)
-    return replace(policy, sharding=Sharding(policy.network, grid, device))
+        stock = materialize(source, stored_dtype(source), torch.device("cpu"), experts)
+    return _make_policy(source, stock, lora, dtype, True, partial(Sharding, grid=grid, device=device))
 
 
 def map_policy(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Policy:
@@ -210,25 +208,35 @@ def count_experts(source: ModelSource) -> int:
 
 
 def _make_policy(
-    source: ModelSource, stock: PreTrainedModel, lora: LoraSpec | None, dtype: torch.dtype, train: bool
+    source: ModelSource,
+    stock: PreTrainedModel,
+    lora: LoraSpec | None,
+    dtype: torch.dtype,
+    train: bool,
+    shard: Callable[[Network], Sharding] | None = None,
 ) -> Policy:
     # A saved model then stops where a rollout does.
     stock.generation_config.eos_token_id = sorted(source.stop_ids) or None
     base_fingerprint = fingerprint(stock)
-    adapter = None
+    adapter, updates = None, {}
     if source.adapter is not None:
         _check_base(source.adapter, source.manifest, base_fingerprint)
         with reading("adapter", str(source.adapter)):
             adapter = load_adapter(stock, source.adapter)
         if train and lora is None:
-            stock, adapter = adapter.merge_and_unload().requires_grad_(True), None
+            adapter, updates = None, take_off(adapter)
+            stock.requires_grad_(True)
     elif lora is not None:
         torch.manual_seed(source.seed)
         adapter = add_adapter(stock, lora)
     if not train:
         stock.requires_grad_(False)
     network = make_network(stock, dtype)
-    return Policy(source, stock, network, adapter, base_fingerprint, untrained=untrained_parts(source))
+    sharding = shard(network) if shard else None
+    # Only now is each weight in fp32, in which a small update survives, and cut to this process's rows.
+    for name, update in updates.items():
+        Share.of(stock.get_parameter(name)).add(update())
+    return Policy(source, stock, network, adapter, base_fingerprint, sharding, untrained_parts(source))
 
 
 def make_network(stock: PreTrainedModel, dtype: torch.dtype) -> Network:

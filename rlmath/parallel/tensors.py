@@ -63,9 +63,17 @@ class Share:
     @torch.no_grad()
     def fill(self, values: Tensor) -> None:
         """Takes the whole tensor. Of a mapped file, it reads only its own rows."""
+        self.rows.copy_(self.part_of(values))
+
+    @torch.no_grad()
+    def add(self, values: Tensor) -> None:
+        """Takes a whole tensor."""
+        self.rows.add_(self.part_of(values).to(self.rows.device))
+
+    def part_of(self, values: Tensor) -> Tensor:
         if values.shape != self.shape:
             raise ValueError(f"a tensor has shape {list(values.shape)}, not {list(self.shape)}")
-        self.rows.copy_(values[self.start :][: len(self.rows)] if self.is_split else values)
+        return values[self.start :][: len(self.rows)] if self.is_split else values
 
     def gather_on(self, rank: int) -> Tensor | None:
         """The whole tensor on one process. Every process calls it."""

@@ -8,11 +8,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from rlmath.model.loading.released import write_released
 from rlmath.run.export import export
 from rlmath.train import train
 from tests.forks import exit_codes, without_a_launcher
-from tests.helpers import TINY_KIMI, make_policy
+from tests.helpers import TINY_KIMI, release
 from tests.model.families.configs import FAMILIES, LING, LLAMA, QWEN35_MOE
 from tests.parallel import four_ranks
 from tests.parallel.comparing import assert_same_metrics, check_gradients, check_shares, flat, seen
@@ -49,15 +48,6 @@ SPARSE = (
     | {"layer_types": ["full_attention"] * 12, "num_experts": 20, "moe_intermediate_size": 256}
 )
 DENSE = FAMILIES["qwen3_5"] | LARGE | {"layer_types": ["full_attention"] * 12, "intermediate_size": 4096}
-
-
-def release(config, folder):
-    """In bf16, as its makers would. Returns its number of parameters."""
-    policy = make_policy(config, plain=True)
-    Path(folder).mkdir()
-    write_released(policy.stock, policy.source.family.layout, Path(folder))
-    policy.source.tokenizer.save_pretrained(folder)
-    return policy.stock.num_parameters()
 
 
 def tensors_in(folder, stem=""):

@@ -10,13 +10,15 @@ import torch.distributed as dist
 
 from rlmath.model.batch import Batch
 from rlmath.model.loading.source import resolve_model
+from rlmath.model.loading.weights import materialize
 from rlmath.model.policy import load_policy, load_sharded_policy
 from rlmath.parallel import peers
 from rlmath.parallel.grid import make_grid
+from rlmath.parallel.tensors import local
 from rlmath.recipe.schema import LoraSpec, ModelSpec
 from rlmath.rollout.interface import Request, SamplingParams
 from rlmath.rollout.sampler import Sampler
-from tests.helpers import WIDE_KIMI, random_examples, random_tokens
+from tests.helpers import CPU, TINY_KIMI, WIDE_KIMI, move_adapter, random_examples, random_tokens, release
 
 
 @pytest.fixture
@@ -90,6 +92,21 @@ def test_matrices_are_gathered_in_bf16_and_the_rest_stays_in_fp32(device, group)
     assert {name for name, dtype in seen.items() if dtype == torch.float32} == {"router", "embedding"}
     assert seen["head"] == seen["query"] == torch.bfloat16
     assert {parameter.grad.dtype for parameter in network.parameters()} == {torch.float32}
+
+
+def test_an_adapter_is_merged_in_fp32_and_a_sharded_base_is_not_widened_whole(device, group, tmp_path):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    release(TINY_KIMI, base)
+    adapted = load_policy(resolve_model(ModelSpec(path=str(base))), LoraSpec(rank=2), torch.float32, CPU)
+    move_adapter(adapted)
+    adapted.save(adapter)
+    expected = dict(adapted.adapter.merge_and_unload().named_parameters())
+    for load, loaded_in in ((load_policy, torch.float32), (load_sharded_policy, torch.bfloat16)):
+        with patch("rlmath.model.policy.materialize", wraps=materialize) as read:
+            stock = load(resolve_model(ModelSpec(path=str(adapter))), None, torch.bfloat16, device).stock
+        assert read.call_args.args[1] == loaded_in
+        ours = {name: local(p).cpu() for name, p in stock.named_parameters() if p.requires_grad}
+        torch.testing.assert_close(ours, expected, rtol=0, atol=1e-7)
 
 
 @pytest.mark.gpu

@@ -1,10 +1,12 @@
 """LoRA through PEFT. Adapters are fp32 and never merged, since a small update vanishes in a bf16 weight."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -50,6 +52,17 @@ def _is_among(target: str, layers: list[str]) -> bool:
 
 def load_adapter(model: PreTrainedModel, folder: Path) -> PeftModel:
     return _leave_casts_to_autocast(PeftModel.from_pretrained(model, str(folder), is_trainable=True))
+
+
+def take_off(adapter: PeftModel) -> dict[str, Callable[[], Tensor]]:
+    """Leaves the bare model. Returns, for each weight's name, a function for what merging would add to it."""
+    updates: dict[str, Callable[[], Tensor]] = {
+        f"{name}.weight": partial(layer.get_delta_weight, adapter.active_adapter)
+        for name, layer in adapter.get_base_model().named_modules()
+        if isinstance(layer, LoraLayer)
+    }
+    adapter.unload()
+    return updates
 
 
 def _leave_casts_to_autocast(model: PeftModel) -> PeftModel:
