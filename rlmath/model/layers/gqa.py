@@ -38,8 +38,9 @@ class GQA(nn.Module):
 
     @property
     def activations(self) -> Activations:
+        """For cuDNN, the last sequence's queries, keys and values may be kept a second time, with padding."""
         queries = len(self.q_proj.weight)
-        return Activations(widest=queries, kept=12 * queries)
+        return Activations(widest=queries, kept=4 * queries + 16 * self.heads * self.dim)
 
     def forward(self, x: Tensor, packing: Packing, prefill: Prefill | None) -> Tensor:
         (q, k, v), gate = self._heads(*project_each(x, [self.q_proj], [self.k_proj], [self.v_proj]))
