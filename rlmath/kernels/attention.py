@@ -12,7 +12,8 @@ from rlmath.kernels.packing import Packing
 
 # From Hopper on, cuDNN is twice as fast as torch's packed kernel, if one sequence alone fills the GPU.
 LEAST_TOKENS_ALONE = 512
-_CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]
+# torch declines cuDNN when asked to be deterministic. The last choice is quadratic in memory, and for a CPU.
+_CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, packing: Packing) -> Tensor:

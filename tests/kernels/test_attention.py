@@ -1,10 +1,11 @@
 import pytest
 import torch
+from torch.nn.attention import SDPBackend
 
 from rlmath.kernels.attention import attend_one_by_one, causal_attention, planned_length
 from rlmath.kernels.mla_step import mla_step_torch, mla_step_triton
 from rlmath.kernels.packing import Packing
-from tests.helpers import KERNEL_DEVICE, KERNEL_DTYPES, kernel_tolerance, needs_triton, relative_error
+from tests.helpers import CPU, KERNEL_DEVICE, KERNEL_DTYPES, kernel_tolerance, needs_triton, relative_error
 
 
 def attend(q, k, v, scale):
@@ -40,6 +41,25 @@ def test_packed_values_and_gradients_match_each_sequence_alone(attention, length
     assert relative_error(output, expected) < kernel_tolerance(dtype)
     for mine, theirs in zip(ours, exact, strict=True):
         assert relative_error(mine.grad, theirs.grad) < kernel_tolerance(dtype)
+
+
+def test_if_torch_declines_cudnn_the_next_choice_builds_no_dense_mask(monkeypatch):
+    """It declines under `torch.use_deterministic_algorithms`, and its plain version is quadratic."""
+    allowed, cuda = [], torch.backends.cuda
+
+    def attention(q, k, v, **_):
+        order = map(SDPBackend, torch._C._get_sdp_priority_order())
+        is_on = {
+            SDPBackend.CUDNN_ATTENTION: cuda.cudnn_sdp_enabled(),
+            SDPBackend.EFFICIENT_ATTENTION: cuda.mem_efficient_sdp_enabled(),
+            SDPBackend.MATH: cuda.math_sdp_enabled(),
+        }
+        allowed.extend(backend for backend in order if is_on.get(backend))
+        return v
+
+    monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", attention)
+    attend_one_by_one(*torch.zeros(3, 5, 1, 8), 1.0, Packing([5], CPU))
+    assert allowed[:2] == [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
 def test_cudnn_sees_few_lengths_and_little_padding():
