@@ -99,8 +99,9 @@ def _route_kernel(
     merit = tl.load(logits + token * EXPERTS + expert, exists, other=0.0)
     merit = tl.clamp(merit, -1e30, 1e30, tl.PropagateNan.ALL) if SOFTMAX else tl.sigmoid(merit)
     merit += tl.load(bias + token * BIAS_STRIDE + expert, exists, other=float("-inf"))
-    # A diverged model must still choose distinct experts, or their lists would overflow.
+    # With NaN, or too many barred, the choices must still be distinct, or the experts' lists would overflow.
     merit = tl.where(merit == merit, merit, 0.0)
+    merit = tl.where(exists, tl.maximum(merit, -1e38), merit)
 
     ids = tl.zeros([BLOCK_ACTIVE], tl.int32)
     for rank in tl.static_range(ACTIVE):

@@ -58,9 +58,11 @@ def test_routing_takes_the_best_experts_and_lists_their_pairs(tokens, experts, a
 
 
 @needs_triton
-def test_routing_stays_in_bounds_when_the_model_has_diverged():
-    logits = torch.full((3, 6), torch.nan, device=KERNEL_DEVICE)
-    chosen = route_triton(logits, torch.zeros_like(logits[0]), Rule(4, True, 1.0)).chosen
+@pytest.mark.parametrize(("logit", "barred"), [(torch.nan, 0), (0.0, 4)], ids=["diverged", "too few allowed"])
+def test_routing_always_chooses_distinct_experts(logit, barred):
+    logits, bias = torch.full((3, 6), logit, device=KERNEL_DEVICE), torch.zeros(6, device=KERNEL_DEVICE)
+    bias[:barred] = -torch.inf
+    chosen = route_triton(logits, bias, Rule(4, True, 1.0)).chosen
     assert all(len(set(row) & set(range(6))) == 4 for row in chosen.tolist())
 
 
