@@ -40,7 +40,11 @@ def use_tensor_cores(what: str, operand: Tensor) -> bool:
     """The libraries' training kernels round to bf16 or TF32 inside, so an fp32 run avoids them."""
     if operand.is_cuda and operand.dtype != torch.bfloat16:
         announce_fallback(what, "its GPU kernel needs model.dtype=bfloat16")
-    return operand.is_cuda and operand.dtype == torch.bfloat16 and _is_recent(operand.device)
+    return suits_tensor_cores(operand.device, operand.dtype)
+
+
+def suits_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype == torch.bfloat16 and _is_recent(device)
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlmath.kernels.backend import use_triton
+from rlmath.kernels.backend import suits_tensor_cores, use_triton
 from rlmath.kernels.softmax import (
     TokenScores,
     logit_gradient_torch,
@@ -25,7 +25,7 @@ def chunk_rows(vocabulary: int) -> int:
 def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:
     """Never rounds the result to the operands' dtype: bf16 would be off by 0.06 at a logit of 20."""
     with torch.autocast(a.device.type, enabled=False):
-        if a.is_cuda and a.dtype != torch.float32:
+        if suits_tensor_cores(a.device, a.dtype):
             return torch.mm(a, b, out_dtype=torch.float32)
         return a.float() @ b.float()
 

@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlmath.kernels.backend import suits_tensor_cores
 from rlmath.kernels.logprobs import matmul_fp32
 
 
 def router_logits(x: Tensor, weight: Tensor) -> Tensor:
     """x: [tokens, hidden]; weight: [experts, hidden]. It has gradients."""
-    if _is_narrow(x.device, x.dtype):
+    if suits_tensor_cores(x.device, x.dtype):
         return SplitProduct.apply(x, weight)
     with torch.autocast(x.device.type, enabled=False):
         return F.linear(x.float(), weight.float())
@@ -22,7 +23,7 @@ def router_logits(x: Tensor, weight: Tensor) -> Tensor:
 
 def router_terms(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """[terms, experts, hidden]: the weight as `multiply_terms` reads it, for inputs of `dtype`."""
-    return split_exactly(weight) if _is_narrow(weight.device, dtype) else weight.float()[None]
+    return split_exactly(weight) if suits_tensor_cores(weight.device, dtype) else weight.float()[None]
 
 
 def multiply_terms(x: Tensor, terms: Tensor) -> Tensor:
@@ -36,10 +37,6 @@ def split_exactly(weight: Tensor) -> Tensor:
     high = weight.bfloat16()
     middle = (rest := weight - high).bfloat16()
     return torch.stack([high, middle, (rest - middle).bfloat16()])
-
-
-def _is_narrow(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype == torch.bfloat16
 
 
 class SplitProduct(torch.autograd.Function):

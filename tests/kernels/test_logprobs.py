@@ -2,9 +2,11 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rlmath.kernels.logprobs import score_tokens
+from rlmath.kernels.backend import _is_recent
+from rlmath.kernels.logprobs import matmul_fp32, score_tokens
 from rlmath.kernels.softmax import logit_gradient_torch, score_logits_torch
 from tests.helpers import KERNEL_DEVICE, KERNEL_DTYPES, kernel_tolerance, needs_triton, relative_error
 
@@ -91,6 +93,17 @@ def test_an_entropy_that_no_loss_uses_is_left_out_of_the_backward_pass():
         scores.logprobs.sum().backward()
     *_, grad_entropy, _ = gradient.call_args.args
     assert grad_entropy is None
+
+
+@pytest.mark.parametrize(("capability", "mixed_products"), [((7, 5), 0), ((8, 0), 1)])
+def test_only_ampere_and_later_are_asked_for_fp32_from_bf16(capability, mixed_products, monkeypatch):
+    """torch refuses that product on an older card."""
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr("rlmath.kernels.backend._is_recent", _is_recent.__wrapped__)
+    with FakeTensorMode(), patch("torch.mm", wraps=torch.mm) as mm:
+        square = torch.empty(4, 4, dtype=torch.bfloat16, device="cuda")
+        assert matmul_fp32(square, square).dtype == torch.float32
+    assert sum("out_dtype" in call.kwargs for call in mm.call_args_list) == mixed_products
 
 
 def test_a_masked_or_hopeless_token_leaves_the_entropy_s_gradient_finite():
