@@ -9,6 +9,7 @@ import argparse
 import json
 import multiprocessing
 from functools import partial
+from itertools import product
 
 from tests.kernels.cards import CARDS, pretend, resources  # isort: skip (it turns the interpreter off)
 
@@ -43,6 +44,30 @@ def experts_alone():
     gate_up = blank(EXPERTS, 2 * INNER, HIDDEN)
     project_pairs(x, Routes(ids, ids.float(), ids, ids, ids[:EXPERTS]), gate_up, gated=True)
     grouped_product_triton(x, gate_up.widened(x.dtype).mT, ids)
+
+
+def other_runs():
+    """What a 4-bit LoRA run on one GPU leaves out: other formats, split experts and more gradients."""
+    from rlmath.kernels.fp8 import FP8, Matrices
+    from rlmath.kernels.held_experts import held_step
+    from rlmath.kernels.logprobs import score_tokens
+    from rlmath.kernels.packing import Packing
+    from rlmath.kernels.routing import Rule
+    from rlmath.kernels.short_conv import short_conv
+
+    empty, held = partial(torch.empty, dtype=torch.bfloat16), range(1, 5)
+    shapes = (len(held), 2 * INNER, HIDDEN), (len(held), HIDDEN, INNER)
+    formats = [[blank(*shape) for shape in shapes], [Matrices(empty(shape)) for shape in shapes]]
+    if torch.cuda.get_device_capability() >= (8, 9):
+        formats.append([Matrices(empty(shape, dtype=FP8), torch.empty(shape[:2])) for shape in shapes])
+    for stacks, batch in product(formats, (16, 1024)):
+        x, logits = empty(batch, HIDDEN), torch.empty(batch, EXPERTS)
+        held_step(x, logits, logits[0], Rule(ACTIVE, True, 2.0), held, *stacks, x)
+        stacks[0].widened(x.dtype)
+    x, taps = empty(2, 4096, requires_grad=True), torch.empty(4096, 4, requires_grad=True)
+    for unit_dim in (0, 128):
+        short_conv(x, taps, Packing([2], x.device), unit_dim).sum().backward()
+    score_tokens(x[:, :16], empty(8192, 16), torch.zeros(2).long(), 1.0).entropy.sum().backward()
 
 
 class WithoutProducts(TorchDispatchMode):
@@ -108,10 +133,12 @@ def compile_for(card, work):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("cards", nargs="*", default=list(CARDS))
-    parser.add_argument("--experts-only", action="store_true", help="one of each kernel of 4-bit experts")
+    choose = partial(parser.add_argument, dest="work", action="store_const")
+    choose("--experts-only", const=experts_alone, help="one of each kernel of 4-bit experts")
+    choose("--other-runs", const=other_runs, help=other_runs.__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="kimi-linear-48b")
     arguments = parser.parse_args()
     for card in arguments.cards:
         with multiprocessing.get_context("fork").Pool(1) as pool:
-            work = experts_alone if arguments.experts_only else partial(whole_model, arguments.shape)
+            work = arguments.work or partial(whole_model, arguments.shape)
             print(*pool.apply(compile_for, (card, work)), sep="\n", flush=True)

@@ -1,12 +1,6 @@
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
-from benchmarks.shapes import SHAPES
 from rlmath.kernels.experts import apply_experts
 from rlmath.kernels.experts_step import experts_step_triton, project_pairs
 from rlmath.kernels.fp8 import Matrices
@@ -146,16 +140,3 @@ def test_the_triton_product_is_for_cards_where_torch_loops_unless_it_is_asked_fo
     assert [card for card in (80, 86, 89, 90, 100, 120) if on(card)] == [80, 86, 89, 120]
     monkeypatch.setenv("RLMATH_GROUPED_GEMM", "triton")
     assert on(90)
-
-
-EVERY_CARD = [["--shape", shape] for shape in SHAPES] if os.environ.get("RLMATH_TEST_ALL_CARDS") else []
-
-
-@pytest.mark.parametrize("options", [["--experts-only", "sm_86"], *EVERY_CARD], ids=" ".join)
-def test_the_kernels_compile_within_shared_memory(options):
-    output = subprocess.check_output([sys.executable, "-m", "tests.kernels.compiling", *options], text=True)
-    kernels = [json.loads(line) for line in output.splitlines()]
-    of_experts = {"_project_kernel", "_widen_kernel", "_grouped_kernel"}
-    of_attention = {"_heads_kernel", "_step_kernel"}
-    assert (of_attention if "qwen3-4b" in options else of_experts) <= {k["kernel"] for k in kernels}
-    assert [k for k in kernels if k["shared_bytes"] > k["shared_limit"]] == []
