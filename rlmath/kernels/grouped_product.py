@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rlmath.errors import UserError
 from rlmath.kernels.backend import tile, tl, triton, use_tensor_cores, use_triton
 
 BLOCK_ROWS, BLOCK_OUT, BLOCK_IN, WARPS, STAGES = 128, 128, 64, 8, 3
@@ -18,6 +19,10 @@ def prefers_triton(x: Tensor) -> bool:
     if not (use_triton(x.device) and x.dtype == torch.bfloat16):
         return False
     if choice := os.environ.get("RLMATH_GROUPED_GEMM"):
+        if choice not in ("triton", "torch"):
+            raise UserError(
+                f"RLMATH_GROUPED_GEMM is {choice!r}. Set it to triton or torch, or leave it unset."
+            )
         return choice == "triton"
     return torch.cuda.get_device_capability(x.device)[0] not in (9, 10)
 

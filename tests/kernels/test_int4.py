@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from rlmath.errors import UserError
 from rlmath.kernels.experts import apply_experts
 from rlmath.kernels.experts_step import experts_step_triton, project_pairs
 from rlmath.kernels.fp8 import Matrices
@@ -140,3 +141,6 @@ def test_the_triton_product_is_for_cards_where_torch_loops_unless_it_is_asked_fo
     assert [card for card in (80, 86, 89, 90, 100, 120) if on(card)] == [80, 86, 89, 120]
     monkeypatch.setenv("RLMATH_GROUPED_GEMM", "triton")
     assert on(90)
+    monkeypatch.setenv("RLMATH_GROUPED_GEMM", "Triton")
+    with pytest.raises(UserError, match="RLMATH_GROUPED_GEMM is 'Triton'"):
+        on(86)
