@@ -2,6 +2,15 @@
 
 import os
 
+import numpy as np
+import torch
+
+
+def span(tensor):
+    """The addresses of its first and last elements."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + last * tensor.element_size()
+
 
 def use_interpreter():
     """Call it before a kernel is defined. Only tests that call a kernel by name are interpreted."""
@@ -21,6 +30,21 @@ def use_interpreter():
 
     def launch_afresh(*arguments, **options):
         patched.clear()
+        spans[:] = [span(each) for each in arguments if isinstance(each, torch.Tensor)]
         return launch(*arguments, **options)
 
+    # A stray read seldom changes a result here, and may stop a GPU.
+    def within_arguments(access, place_of_mask):
+        def checked(builder, pointers, *others):
+            used = pointers.data[np.broadcast_to(others[place_of_mask].data, pointers.data.shape)]
+            if used.size:
+                least, most = int(used.min()), int(used.max())
+                assert any(first <= least and most <= last for first, last in spans), "out of bounds"
+            return access(builder, pointers, *others)
+
+        return checked
+
+    builder, spans = interpreter.InterpreterBuilder, []
+    builder.create_masked_load = within_arguments(builder.create_masked_load, 0)
+    builder.create_masked_store = within_arguments(builder.create_masked_store, 1)
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh

@@ -27,10 +27,10 @@ def test_each_token_is_drawn_in_its_own_interval_with_its_log_prob(draw, size, w
 
 def test_the_extreme_random_numbers_never_pick_an_impossible_token(draw):
     logits = torch.full((2, 1000), -torch.inf, device=KERNEL_DEVICE)
-    logits[:, [333, 500]] = 0
+    logits[:, [333, 999]] = 0
     uniforms = torch.tensor([[0.0] * 2, [1 - 2**-53] * 2], dtype=torch.float64, device=KERNEL_DEVICE)
     tokens, logprobs = draw(logits, uniforms, 1)
-    assert tokens.tolist() == [333, 500] and logprobs.tolist() == pytest.approx([-math.log(2)] * 2)
+    assert tokens.tolist() == [333, 999] and logprobs.tolist() == pytest.approx([-math.log(2)] * 2)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
