@@ -68,7 +68,7 @@ def test_cudnn_sees_few_lengths_and_little_padding():
     assert all(length <= padded < 1.125 * length for length, padded in planned.items())
 
 
-@pytest.mark.parametrize(("heads", "rank", "shared", "programs"), [(32, 512, 64, 4), (3, 24, 8, 80)])
+@pytest.mark.parametrize(("heads", "rank", "shared", "programs"), [(35, 512, 64, 4), (3, 24, 8, 80)])
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 @pytest.mark.parametrize("step", [mla_step_torch, pytest.param(mla_step_triton, marks=needs_triton)])
 def test_a_step_reads_only_its_own_written_tokens(step, dtype, heads, rank, shared, programs, monkeypatch):
@@ -84,7 +84,7 @@ def test_a_step_reads_only_its_own_written_tokens(step, dtype, heads, rank, shar
             pages[page, : len(part)] = part
     q = torch.randn(heads, 4, width).to(dtype).transpose(0, 1)
 
-    parts = q.to(KERNEL_DEVICE).split([rank, shared], dim=-1)
+    parts = q.to(KERNEL_DEVICE)[..., :rank], q.to(KERNEL_DEVICE)[..., rank:].contiguous()
     output = step(*parts, *(x.to(KERNEL_DEVICE) for x in (pages, table, torch.tensor(lengths))), 0.05)
 
     for row, context in enumerate(contexts):

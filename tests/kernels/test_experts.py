@@ -111,6 +111,7 @@ def test_fp8_rounds_each_row_at_its_own_scale_to_values_that_bf16_holds():
 def test_training_values_and_gradients_match_float64(fused, dtype, fp8, monkeypatch):
     for kernel in ("swiglu", "pairs", "fp8"):
         monkeypatch.setattr(f"rlmath.kernels.{kernel}.use_triton", lambda device: fused)
+    monkeypatch.setattr("rlmath.kernels.pairs.BLOCK", 64)
     ours = [x.requires_grad_(x.is_floating_point()) for x in draw(13, 128, 72, dtype)]
     (gate_up, ours[3]), (down, ours[4]) = store(ours[3], fp8), store(ours[4], fp8)
     exact = in_float64(ours)

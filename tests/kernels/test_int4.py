@@ -6,6 +6,7 @@ from rlmath.kernels.experts import apply_experts
 from rlmath.kernels.experts_step import experts_step_triton, project_pairs
 from rlmath.kernels.fp8 import Matrices
 from rlmath.kernels.grouped_product import grouped_product_triton, prefers_triton
+from rlmath.kernels.held_experts import held_step_triton
 from rlmath.kernels.int4 import Int4Matrices, to_levels, widen_triton
 from rlmath.kernels.routing import Routes, Rule, route_triton
 from tests.helpers import KERNEL_DEVICE, KERNEL_DTYPES, kernel_tolerance, needs_triton, relative_error
@@ -73,6 +74,23 @@ def test_the_decoding_kernels_match_float64(dtype, tokens, hidden, inner):
     )
     output = experts_step_triton(x, routes, gate_up, down, shared)
     assert relative_error(output, expected + shared) < kernel_tolerance(dtype)
+
+
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+def test_split_experts_add_up_when_their_pairs_just_fill_a_tile_or_just_overflow_it(dtype):
+    counts = torch.tensor([8, 9, 0, 32, 33], device=KERNEL_DEVICE)
+    x, _, _, *stacks = draw(int(counts.sum()), 160, 32, dtype)
+    stored, exact = zip(*map(store, stacks), strict=True)
+    logits = torch.eye(5, device=KERNEL_DEVICE).repeat_interleave(counts, 0)
+    routes = route_triton(logits, 0 * logits[0], Rule(1, False, 1.0))
+    expected = token_by_token(*in_float64([x, routes.chosen.long(), routes.weights, *exact]))
+    parts = [
+        held_step_triton(
+            x, routes, held, *(each.some(slice(held.start, held.stop)) for each in stored), 0 * x
+        )
+        for held in (range(3), range(3, 5))
+    ]
+    assert relative_error(sum(parts), expected) < kernel_tolerance(dtype)
 
 
 @pytest.mark.gpu
