@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlmath.kernels.backend import tile, tl, triton, use_triton
-from rlmath.kernels.splits import count_splits, merge_splits
+from rlmath.kernels.splits import attend_to_block, count_splits, merge_splits
 
 # Of the keys that a program reads at once. With their values, four or five programs fit a Hopper SM.
 TILE_BYTES = 2**14
@@ -101,10 +101,7 @@ def _step_kernel(
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
         scores = tl.where((positions < length)[None, :], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, shrink = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-        total = tl.dot(weights.to(values.dtype), values, total * shrink[:, None], input_precision="ieee")
-        mass, peak = mass * shrink + tl.sum(weights, 1), new_peak
+        peak, mass, total = attend_to_block(scores, values, peak, mass, total)
 
     # Only an empty split has a mass below 1.
     mass = tl.maximum(mass, 1.0)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rlmath.kernels.backend import tile, tl, triton, use_triton
-from rlmath.kernels.splits import count_splits, merge_splits
+from rlmath.kernels.splits import attend_to_block, count_splits, merge_splits
 
 
 def mla_step(
@@ -125,11 +125,7 @@ def _step_kernel(
         scores = tl.dot(q_latent, tl.trans(latents), input_precision="ieee")
         scores = tl.dot(q_shared, tl.trans(shared_keys), scores, input_precision="ieee")
         scores = tl.where(written[None, :], scores * SCALE, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, shrink = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-        total = tl.dot(weights.to(latents.dtype), latents, total * shrink[:, None], input_precision="ieee")
-        mass = mass * shrink + tl.sum(weights, 1)
-        peak = new_peak
+        peak, mass, total = attend_to_block(scores, latents, peak, mass, total)
 
     # A split with tokens has a mass of at least 1. An empty one gets zeros, and -inf from its peak.
     mass = tl.maximum(mass, 1.0)

@@ -1,4 +1,4 @@
-"""A small batch attends in splits of its context, so as to fill the GPU. This joins their results."""
+"""The online softmax of a decoding step. A small batch attends in splits of its context, to fill the GPU."""
 
 from __future__ import annotations
 
@@ -60,3 +60,14 @@ def _merge_kernel(
             new_peak,
         )
     tl.store(output + tl.program_id(0) * DIM + column, total / mass, column < DIM)
+
+
+@triton.jit()
+def attend_to_block(
+    scores: tl.tensor, values: tl.tensor, peak: tl.tensor, mass: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns a split's `peak`, `mass` and `total` after one more block of tokens."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    weights, shrink = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+    total = tl.dot(weights.to(values.dtype), values, total * shrink[:, None], input_precision="ieee")
+    return new_peak, mass * shrink + tl.sum(weights, 1), total
