@@ -61,7 +61,8 @@ class Rescue:
                 try:
                     keep(error)
                 except Exception as second:
-                    alert_others(second)
+                    if not is_everywhere(second):
+                        alert_others(second)
                     error.add_note(f"The {what} could not be saved: {first_line(second)}")
             raise
 

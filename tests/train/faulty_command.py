@@ -15,6 +15,8 @@ from rlmath.errors import UserError
 from rlmath.parallel import sentinel
 from rlmath.parallel.failures import failing_together
 from rlmath.parallel.processes import join_processes
+from rlmath.run.folder import RunFolder
+from rlmath.train.rescue import Rescue
 
 
 def fail(fault):
@@ -24,6 +26,8 @@ def fail(fault):
         # With its sentinel, once that has been heard, and without closing a connection.
         time.sleep(5 * sentinel.POLL_SECONDS)
         os.killpg(0, signal.SIGSTOP)
+    if fault == "disk":
+        raise UserError("No room.")
     if fault == "exit":
         sys.exit("Gave up.")
     raise UserError("A mistake.") if fault == "mistake" else ZeroDivisionError("A bug.")
@@ -54,6 +58,13 @@ def app(prog_name):
             work()
         if place == "together":
             failing_together()(work)()
+        if place == "saving":
+            save = failing_together()(lambda *_: state.is_last_process and fail(fault))
+            rescue = Rescue(RunFolder(Path("run")), save)
+            with rescue.updating(1, {}):
+                pass
+            with rescue.on_failure():
+                save()
         # A failure that all have survived has no deadline, and is not blamed for a later one.
         try:
             with failing_together():

@@ -17,6 +17,7 @@ from tests.train import faulty_command
 CAUSES = {
     "bug": r"Traceback .*ZeroDivisionError: A bug\.",
     "mistake": r"Error: A mistake\.",
+    "disk": r"Error: No room\.\nThe last finished step could not be saved: No room\.",
     "exit": r"Traceback .*SystemExit: Gave up\.",
     "kill": r"Error: It was killed, or it crashed\. [^\n]*",
     "vanish": r"Error: Its machine has not answered [^\n]*",
@@ -36,6 +37,7 @@ def test_the_others_stop_and_one_message_is_all_that_is_printed():
     """All at once, since most of the time goes in waiting. Those that wait exit by themselves."""
     faults = ["bug waiting alone", "exit waiting alone", "kill waiting alone", "mistake waiting later"]
     faults += ["mistake stuck alone", "bug stuck together", "kill stuck alone", "vanish stuck alone"]
+    faults += ["disk waiting saving"]
     with ExitStack() as stack:
         launches = [
             stack.enter_context(without_a_launcher(3, faulty_command.main, 4, output=fault, FAULT=fault))
