@@ -7,6 +7,7 @@ import torch
 
 from rlmath.kernels.packing import Packing
 from rlmath.model.decoder import Decoder
+from rlmath.model.memory import explain_out_of_memory
 from rlmath.parallel.peers import PeerFailed, Peers
 from rlmath.parallel.watch import uninterrupted
 from rlmath.rollout.capacity import Capacity
@@ -51,6 +52,8 @@ class LockstepEngine(DecodingEngine):
         super().submit(groups)
         self._anyone_is_busy = True
 
+    # Here already, since the peers may be left in an exchange, and this process with them.
+    @explain_out_of_memory("Lower rollout.max_batch, and run again to resume.")
     @torch.no_grad()
     def step(self) -> list[Group]:
         try:

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from rlmath.errors import UserError
 from rlmath.model.batch import Batch
 from rlmath.model.loading.source import resolve_model
 from rlmath.model.loading.weights import materialize
@@ -77,6 +78,15 @@ def test_the_peers_connect_as_the_model_loads_and_meet_on_the_host(device, monke
             assert dist.get_backend(own.host_group) == "gloo" and own.most(3) == [3]
         finally:
             dist.destroy_process_group()
+
+
+def test_running_out_of_memory_is_explained_before_the_peers_are_left_waiting(device, group):
+    policy = load_sharded_policy(resolve_model(ModelSpec(config=WIDE_KIMI)), None, torch.bfloat16, device)
+    with (
+        patch("rlmath.model.experts.split.apply_held", side_effect=torch.OutOfMemoryError),
+        pytest.raises(UserError, match=r"ran out of memory\. Lower rollout\.max_batch"),
+    ):
+        Sampler(policy).sample([Request([1, 2], 1, (0,))], SamplingParams(1))
 
 
 def test_matrices_are_gathered_in_bf16_and_the_rest_stays_in_fp32(device, group):
