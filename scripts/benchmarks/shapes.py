@@ -40,7 +40,7 @@ _HYBRID = _SMALL | {"layer_types": ["linear_attention", "full_attention"], "moe_
 _SHRUNK: dict[str, dict[str, Any]] = {
     "kimi-linear-48b": _HYBRID
     | {"intermediate_size": 32, "linear_num_heads": 2, "linear_head_dim": 16, "kv_lora_rank": 16}
-    | {"num_experts": 4, "num_experts_per_token": 2},
+    | {"num_experts": 8, "num_experts_per_token": 2},
     "qwen3-4b": _SMALL | {"intermediate_size": 32, "num_key_value_heads": 1},
     "qwen3.5-35b": _HYBRID | {"num_experts": 16, "linear_num_key_heads": 1, "linear_num_value_heads": 2},
     "ling-3.0-tiny": _HYBRID | {"intermediate_size": 32, "num_experts": 16},
