@@ -20,6 +20,7 @@ from benchmarks.shapes import TINY
 from rlmath.errors import UserError
 from rlmath.model.loading.source import resolve_model
 from rlmath.model.policy import Policy, load_sharded_policy
+from rlmath.model.recomputation import Kept
 from rlmath.model.sharding import Sharding
 from rlmath.parallel import saving
 from rlmath.parallel.processes import join_processes
@@ -43,12 +44,24 @@ def tiny_runs():
         yield
 
 
+@contextmanager
+def as_on_gpus(rank):
+    """The host reads each step late, and the processes have room for different activations."""
+    kept = [Kept(2, 2), Kept(2, 1), Kept(1, 0), Kept(2, 2)][rank]
+    with (
+        patch("rlmath.rollout.engine.steps_ahead", return_value=1),
+        patch("rlmath.model.decoder.activations_that_fit", return_value=kept),
+    ):
+        yield
+
+
 def train_cases(recipe, cases, doomed):
     rank = int(os.environ["RANK"])
     with tiny_runs():
         for per_machine, overrides in cases:
             os.environ["LOCAL_WORLD_SIZE"] = str(per_machine)
-            observed_train(recipe, overrides)
+            with as_on_gpus(rank):
+                observed_train(recipe, overrides)
         # On two machines, of which one goes on sampling.
         os.environ["LOCAL_WORLD_SIZE"] = "2"
         for own in ([], STREAMED):
