@@ -160,9 +160,7 @@ class Decoder(Network):
         (tokens,) = self.peers.most(tokens) if self.peers else (tokens,)
         kept = Kept(0, 0) if self.recomputes_every_layer else activations_that_fit(self, tokens)
         # Recomputing the experts takes every peer, so all keep as few as the one with the least room.
-        return (
-            Kept(*(-count for count in self.peers.most(*(-count for count in kept)))) if self.peers else kept
-        )
+        return Kept(*self.peers.least(*kept)) if self.peers else kept
 
     def _stack(self, routes: list[Tensor | None], tokens: Tensor) -> Tensor:
         sparse = [chosen for chosen in routes if chosen is not None]

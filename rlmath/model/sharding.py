@@ -58,9 +58,10 @@ class Sharding:
 
     def _shard(self, module: nn.Module, network: Network) -> None:
         """Leaves fp32 zeros in each weight that trains or has no values yet, but for experts that stay."""
-        _, renewed = self._choose(module, network)
+        staying = self._staying(module)
+        renewed = [p for p in module.parameters() if p.is_meta or (p.requires_grad and p not in staying)]
         _replace(module, {p: torch.empty_like(p, device="meta", dtype=torch.float32) for p in renewed})
-        split, matrices = self._choose(module, network)[0], set(narrow_matrices(network))
+        split, matrices = self._to_split(module, network), set(narrow_matrices(network))
         ignored = set(module.parameters()) - split
         for unit, mesh in self._units(module, network):
             # Those that an inner unit has taken are new tensors, and no longer among `split`.
@@ -74,16 +75,17 @@ class Sharding:
         empty = [p for p in module.parameters() if p.is_meta]
         _replace(module, {p: torch.empty_like(p.detach(), device=self.device).zero_() for p in empty})
 
-    def _choose(self, module: nn.Module, network: Network) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
-        """The weights that FSDP2 splits, and all that get new memory."""
-        own = {p for p in module.parameters() if p.requires_grad or p.is_meta}
-        if not isinstance(network, Decoder):
-            return own, own
-        # On one machine, the experts have already been split as far as they can be.
+    def _staying(self, module: nn.Module) -> set[nn.Parameter]:
+        """On one machine, the experts have already been split as far as they can be."""
         layers = split_experts(module).values() if self.grid.column.size() == 1 else ()
-        staying = {p for experts in layers for p in experts.parameters()}
-        large = {*narrow_matrices(network), network.model.embed_tokens.weight}
-        return (own & large) - staying, {p for p in own if p.is_meta or p not in staying}
+        return {p for experts in layers for p in experts.parameters()}
+
+    def _to_split(self, module: nn.Module, network: Network) -> set[nn.Parameter]:
+        """Of the weights that have no values yet, those that FSDP2 takes."""
+        weights = {p for p in module.parameters() if p.is_meta} - self._staying(module)
+        if isinstance(network, Decoder):
+            return weights & {*narrow_matrices(network), network.model.embed_tokens.weight}
+        return weights
 
     def _units(self, module: nn.Module, network: Network) -> list[tuple[nn.Module, DeviceMesh]]:
         """The modules whose weights are gathered together, inner ones first, and over which processes."""

@@ -24,7 +24,7 @@ class PeerFailed(Abandoned):
 
 @dataclass(frozen=True)
 class Peers:
-    """Every peer must call `most`, `gather` and `sum_back` in the same order."""
+    """Every peer must call `most`, `least`, `gather` and `sum_back` in the same order."""
 
     rank: int
     size: int
@@ -41,12 +41,15 @@ class Peers:
 
     def most(self, *numbers: int) -> list[int]:
         """A meeting, at which each learns the largest of each number. It does not wait for the GPU."""
-        word = torch.tensor([0, *numbers, *[0] * MEETING_SIZE][:MEETING_SIZE])
+        word = torch.tensor([0, *numbers] + [0] * (MEETING_SIZE - 1 - len(numbers)))
         dist.all_reduce(word, dist.ReduceOp.MAX, self.host_group)
         failed, *largest = word.tolist()
         if failed:
             raise PeerFailed
         return largest[: len(numbers)]
+
+    def least(self, *numbers: int) -> list[int]:
+        return [-largest for largest in self.most(*(-number for number in numbers))]
 
     @contextmanager
     def telling_of_failure(self) -> Iterator[None]:

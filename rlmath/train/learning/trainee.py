@@ -104,10 +104,10 @@ class Trainee:
         """Returns the gradient's norm before clipping, which is the same on every process."""
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
-        clip = (
-            self.sharded.clip if self.sharded else partial(nn.utils.clip_grad_norm_, self.parameters.values())
-        )
-        norm = clip(self.spec.max_grad_norm).item()
+        if self.sharded:
+            norm = self.sharded.clip(self.spec.max_grad_norm).item()
+        else:
+            norm = nn.utils.clip_grad_norm_(self.parameters.values(), self.spec.max_grad_norm).item()
         loss = self.accelerator.reduce(torch.stack(self._losses).sum().float(), "sum").item()
         self._skipped = 0 if math.isfinite(norm) and math.isfinite(loss) else self._skipped + 1
         if self._skipped == MAX_SKIPPED_IN_A_ROW:
