@@ -90,6 +90,7 @@ def compare(config: dict[str, Any], dtype: torch.dtype, prompts: int, new_tokens
         ),
         "The experts' gradient": (_gradient_error(trainee, whole.network, of_experts=True), of_gradients),
         "The rest of the gradient": (_gradient_error(trainee, whole.network, of_experts=False), of_gradients),
+        "The weights of a save": (_saving_error(trainee, whole.network), 0),
     }
     assert sharded.sharding is not None
     layout = f"with the experts shared out among {sharded.sharding.grid.peers.size}"
@@ -137,6 +138,16 @@ def _gradient_error(trainee: Trainee, whole: nn.Module, of_experts: bool) -> Ten
     )
     dist.all_reduce(squares)
     return (squares[0] / squares[1]).sqrt()
+
+
+def _saving_error(trainee: Trainee, whole: nn.Module) -> Tensor:
+    """The processes take turns to collect a weight, as they do for a checkpoint."""
+    errors = [
+        (collected - whole.get_parameter(name)).abs().max().item()
+        for turn, (name, share) in enumerate(trainee.shares.items())
+        if (collected := share.gather_on(turn % dist.get_world_size())) is not None
+    ]
+    return torch.tensor([0.0, *errors]).max()
 
 
 def main() -> None:
