@@ -69,7 +69,8 @@ def test_the_collectives_are_in_the_graph_and_change_no_result(experts, device, 
 
 def test_the_peers_connect_as_the_model_loads_and_meet_on_the_host(device, monkeypatch):
     """A script's own group may have a backend for GPUs alone, which need not be called "nccl"."""
-    dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+    backend = f"{device.type}:{dist.get_default_backend_for_device(device)}"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     monkeypatch.setattr(dist, "get_backend_config", lambda: "cuda:nccl")
     with patch.object(peers, "reduce_scatter", wraps=peers.reduce_scatter) as scatter:
         try:
