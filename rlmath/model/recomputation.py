@@ -66,7 +66,8 @@ def update_bytes(decoder: Any, tokens: int, shards: int | None) -> UpdateBytes:
     # FSDP2 holds two layers in bf16, and one's gradient in bf16 and in fp32. It holds the head throughout.
     head = config.vocab_size * config.hidden_size * decoder.model.embed_tokens.weight.requires_grad
     gathered = 10 * layer_weights + 4 * head if shards else 0
-    logits = 4 * 4 * min(CHUNK_ELEMENTS, tokens * config.vocab_size)
+    # Beside the gradient that it has, a trained head takes a cast, its chunks' sum and one chunk's gradient.
+    logits = 4 * 4 * min(CHUNK_ELEMENTS, tokens * config.vocab_size) + (2 + 4 + 4) * head
     widened_experts = 2 * max((max(stack_sizes(mlp.experts)) for mlp in sparse), default=0)
     inputs = len(layers) * tokens * 4 * config.hidden_size
 

@@ -1,5 +1,8 @@
+import weakref
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import KimiLinearConfig
 
 from rlmath.kernels.packing import Packing
@@ -8,7 +11,7 @@ from rlmath.model.cache import Cache, Prefill
 from rlmath.model.copies import CastView, snapshot
 from rlmath.model.loading.weights import skeleton
 from rlmath.model.policy import make_network
-from rlmath.model.recomputation import Kept, activations_that_fit
+from rlmath.model.recomputation import Kept, activations_that_fit, update_bytes
 from rlmath.recipe.schema import LoraSpec
 from tests.helpers import (
     CPU,
@@ -26,6 +29,7 @@ from tests.helpers import (
     stock_distributions,
     stock_logprobs,
 )
+from tests.model.families.configs import LLAMA
 
 EXAMPLES = random_examples((1, 1), (5, 70), (2, 3), (20, 9))
 VARIANTS = {
@@ -183,3 +187,30 @@ def test_layers_are_recomputed_only_as_memory_demands(monkeypatch):
     assert (few, too_many) == ((27, 27), (0, 0))
     # An H200 measured 171 KB for a token in a layer's two blocks.
     assert 20 * 2**30 < sum(many) / 2 * 16_000 * 171_000 < 45 * 2**30
+
+
+class PeakMemory(TorchDispatchMode):
+    def __init__(self, network):
+        super().__init__()
+        self.live, self.peak = weakref.WeakSet(p.untyped_storage() for p in network.parameters()), 0
+        self.before = self.held()
+
+    def held(self):
+        return sum(storage.nbytes() for storage in self.live)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.live.add(result.untyped_storage())
+            self.peak = max(self.peak, self.held() - self.before)
+        return result
+
+
+def test_a_later_micro_batch_fits_in_the_room_of_an_update_that_trains_a_large_head():
+    network = make_policy(LLAMA | {"vocab_size": 8192}).network
+    network.checkpoint_activations()
+    batch = Batch.pack(random_examples((1, 2)), CPU)
+    with PeakMemory(network) as memory:
+        for _ in range(2):
+            network(batch).logprobs.sum().backward()
+    assert memory.peak < update_bytes(network, len(batch.inputs), None).room < 2 * memory.peak
