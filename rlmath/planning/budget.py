@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rlmath.errors import UserError
+from rlmath.model.copies import narrow_matrices
 from rlmath.model.decoder import Decoder
 from rlmath.model.experts import count_routed, experts_in_a_layer, routed_experts
 from rlmath.model.experts.split import SplitExperts
@@ -22,6 +23,7 @@ from rlmath.prompting.tasks import Task
 from rlmath.recipe.schema import LoraSpec, Precision, Recipe
 from rlmath.rollout.capacity import Capacity, left_beside, plan_capacity
 from rlmath.rollout.interface import Reserve
+from rlmath.rollout.runner import Decoding
 from rlmath.rollout.sampler import ENGINE_BATCH, GENERATE_BATCH
 from rlmath.train.collecting.draws import typical_requests
 
@@ -30,6 +32,7 @@ SHARE_OF_BOUND_USED = 0.9
 # A quarter of a host with 256 GiB for each GPU.
 HOST_BYTES_FOR_PARKING = 64 * GIB
 GPUS_A_MACHINE = 8
+FUSED = "copies fused for decoding"
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Shapes:
     """Several GPUs are planned with FSDP2, but for an adapter on a dense model, which would gain nothing."""
     peers: int
     """How many GPUs share out the routed experts. The network has the fullest one's."""
+    fused_bytes: int
+    """Of the weights that a decoding step reads in copies of its own."""
 
     @staticmethod
     def of(
@@ -59,12 +64,24 @@ class Shapes:
         )
         frozen, is_sharded = model.num_parameters() - trained, bool(per_machine and (routed or not lora))
         peers = count_peers(per_machine, experts_in_a_layer(model)) if routed and is_sharded else 1
-        for name, experts in routed_experts(model).items():
-            if routed and is_sharded:
-                model.set_submodule(name, experts := SplitExperts(experts, Peers(peers - 1, peers)))
-            experts.format = source.experts
+        for name, experts in routed_experts(model).items() if routed and is_sharded else ():
+            model.set_submodule(name, SplitExperts(experts, Peers(peers - 1, peers)))
         network = make_network(model, resolve_dtype(precision, torch.device("cuda")))
-        return Shapes(network, frozen, trained, routed, source, is_sharded, peers)
+        fused_bytes = _fused_bytes(network, source) if isinstance(network, Decoder) else 0
+        for experts in routed_experts(model).values():
+            experts.format = source.experts
+        return Shapes(network, frozen, trained, routed, source, is_sharded, peers, fused_bytes)
+
+
+@torch.no_grad()
+def _fused_bytes(network: Decoder, source: ModelSource) -> int:
+    """Gives the weights the dtypes in which an engine finds them."""
+    in_fp32 = source.family.fp32_weights if source.family else ()
+    frozen = [p for name, p in network.named_parameters() if not (p.requires_grad or name.endswith(in_fp32))]
+    for weight in [*narrow_matrices(network), *frozen]:
+        weight.data = torch.empty(weight.shape, dtype=network.dtype, device="meta")
+    made = {tensor.untyped_storage() for tensor in Decoding(network).fused.tensors}
+    return sum(storage.nbytes() for storage in made - {p.untyped_storage() for p in network.parameters()})
 
 
 @dataclass(frozen=True)
@@ -99,8 +116,11 @@ def make_budget(shapes: Shapes, recipe: Recipe, tasks: list[Task], card: Card, g
         {"frozen weights": frozen, "trained weights and their state": shapes.trained * each}
         for each in (footprint.sampling(network.dtype, share_routed), footprint.updating(network.dtype))
     )
-    free, weights = int(total - sum(sampling.values())), max(sum(sampling.values()), sum(updating.values()))
-    groups = math.ceil(spec.prompts / gpus)
+    weights = max(sum(sampling.values()), sum(updating.values()))
+    sampling[FUSED] = shapes.fused_bytes
+    # Without lag the engine closes for the update, and under FSDP2 it gives up all its weights.
+    updating[FUSED] = shapes.fused_bytes if spec.max_lag and not shards else 0
+    free, groups = int(total - sum(sampling.values())), math.ceil(spec.prompts / gpus)
     mean_prompt = sum(len(task.tokens) for task in tasks) / len(tasks)
     step_tokens = int(groups * spec.samples * (mean_prompt + spec.max_new_tokens))
     longest = max(len(task.tokens) for task in tasks) + spec.max_new_tokens
@@ -112,8 +132,8 @@ def make_budget(shapes: Shapes, recipe: Recipe, tasks: list[Task], card: Card, g
         room = update_bytes(network, recipe.most_tokens_a_pass, footprint.shards).room
         requests = typical_requests(tasks, (1 + spec.max_lag) * groups, spec.samples)
         # Under FSDP2, a pause also gives up the copy of the weights that sampling reads.
-        gathered = shapes.trained * footprint.copy(network.dtype, share_routed) if shards else 0
-        yielded = HOST_BYTES_FOR_PARKING + int(gathered)
+        gathered = shapes.trained * footprint.copy(network.dtype, share_routed) + shapes.fused_bytes
+        yielded = HOST_BYTES_FOR_PARKING + (int(gathered) if shards else 0)
         left = left_beside(Reserve(0, room) if spec.max_lag else None, max(0, free), yielded)
         limits = spec.max_new_tokens, spec.max_batch or ENGINE_BATCH, left, HOST_BYTES_FOR_PARKING
         try:

@@ -5,19 +5,24 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from benchmarks.setup import LORA, Setup
-from benchmarks.steps import _problems
+from benchmarks.steps import problems
 from rlmath.cli import app
 from rlmath.errors import UserError
 from rlmath.model.loading.source import resolve_model
+from rlmath.model.policy import load_policy
 from rlmath.planning.budget import Shapes
 from rlmath.planning.cards import CARDS
 from rlmath.planning.plan import make_plan
 from rlmath.planning.timing import Pace
 from rlmath.recipe.schema import ModelSpec
+from rlmath.rollout.runner import Decoding
+from rlmath.rollout.weights import SamplingWeights
 from rlmath.train import train
+from tests.model.families.configs import FAMILIES
 from tests.run_fixtures import in_a_fresh_folder, recipe  # noqa: F401
 from tests.runs import MISTRAL, ROOT, TWO_LAYERS
 
@@ -42,7 +47,7 @@ def large(built_shapes, monkeypatch):
         return built_shapes[key]
 
     monkeypatch.setattr(Shapes, "of", build_once)
-    Path("problems.json").write_text(json.dumps([{"problem": p, "answer": "0"} for p in _problems(Setup())]))
+    Path("problems.json").write_text(json.dumps([{"problem": p, "answer": "0"} for p in problems(Setup())]))
     settings = {
         "steps": 10,
         "model": {"config": Setup().config, "lora": LORA.model_dump()},
@@ -87,10 +92,22 @@ def test_the_peak_is_near_that_measured(large):
 def test_speeds_on_uneven_lengths_are_near_those_measured(large, card, part, cap):
     (row,) = MEASURED[NAMES[card]][part]["rows"]
     overrides = [f"rollout={{max_new_tokens: {cap}, max_lag: {row['max_lag']}}}", *[FP8] * ("fp8" in part)]
-    typical = make_plan(large, overrides, CARDS[card], 1).times[1]
-    tokens = 256 * typical.mean_tokens
+    plan = make_plan(large, overrides, CARDS[card], 1)
+    typical, tokens = plan.times[1], 256 * plan.times[1].mean_tokens
+    if row["max_lag"]:
+        assert plan.sequences == pytest.approx(row["decode_batch"], rel=0.05)
     assert tokens / typical.sampling_s == pytest.approx(row["sampled_tokens_per_s"], rel=0.15)
     assert tokens / typical.update_s == pytest.approx(row["update_tokens_per_s"], rel=0.15)
+
+
+@pytest.mark.parametrize("lora", [None, LORA])
+@pytest.mark.parametrize("family", ["kimi_linear", "llama"])
+def test_the_fused_copies_are_those_that_an_engine_makes(family, lora):
+    source = resolve_model(ModelSpec(config=FAMILIES[family]))
+    network = SamplingWeights(load_policy(source, lora, torch.bfloat16, torch.device("cpu"))).current()
+    own = {weight.data_ptr() for weight in network.parameters()}
+    copies = sum(tensor.nbytes for tensor in Decoding(network).fused.tensors if tensor.data_ptr() not in own)
+    assert Shapes.of(source, lora, "auto").fused_bytes == copies > 0
 
 
 @pytest.mark.parametrize("fp8", [False, True])

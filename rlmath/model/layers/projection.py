@@ -67,6 +67,11 @@ class StepWeights:
         self.dtype = dtype
         self._copies: list[tuple[list[Tensor], Callable[[], list[Tensor]]]] = []
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those that needed no change are the network's own."""
+        return [tensor for tensors, _ in self._copies for tensor in tensors]
+
     def fuse(self, *layers: Any) -> Projection | Apart:
         if len(layers) > 1 and sum(layer.weight.numel() for layer in layers) > MOST_FUSED_WEIGHTS:
             return Apart([self.projection(layer) for layer in layers])
