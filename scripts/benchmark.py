@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import SHAPES, SMALL_CARD_RECIPES
 
 HEADLINE = "kimi-linear-48b"
 PARTS = {
@@ -27,7 +27,7 @@ PARTS = {
     "decode": "decoding:against_the_floor",
     "context": "decoding:against_context",
     "step": "steps:ours",
-    "trl": "steps:stock_trl",
+    "trl": "stock:run",
     "tail": "long_tail:run",
     "parity": "parity:run",
     "flat": "steps:memory_over_time",
@@ -88,6 +88,8 @@ def main() -> None:
         parser.error("trl runs the stock model, which has no packed experts")
     if arguments.shape != HEADLINE and {"kda", "context"} & set(arguments.parts):
         parser.error(f"kda and context are for {HEADLINE}")
+    if arguments.shape not in SMALL_CARD_RECIPES and {"small-card", "fits"} & set(arguments.parts):
+        parser.error(f"small-card and fits are for {' and '.join(SMALL_CARD_RECIPES)}")
     if len(arguments.parts) == 1:
         settings = arguments.tiny, arguments.experts, arguments.shape, arguments.memory
         return run_part(arguments.parts[0], arguments.out, *settings)

@@ -34,6 +34,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 512,
     },
 }
+SMALL_CARD_RECIPES = {"kimi-linear-48b": "kimi-linear-48b-int4", "ling-3.0-tiny": "ling-tiny-lora"}
 
 _SMALL = {"vocab_size": 512, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _HYBRID = _SMALL | {"layer_types": ["linear_attention", "full_attention"], "moe_intermediate_size": 32}

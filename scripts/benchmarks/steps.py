@@ -1,4 +1,4 @@
-"""Whole GRPO steps with LoRA: `rlmath train`, and stock TRL on the same model, prompts and reward."""
+"""Whole GRPO steps of `rlmath train`, with LoRA."""
 
 import json
 import tempfile
@@ -12,8 +12,7 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks.setup import LORA, Row, Setup, stopwatch
-from rlmath.model.loading.adapters import default_targets
+from benchmarks.setup import LORA, Row, Setup
 from rlmath.model.memory import GIB
 from rlmath.recipe.schema import LoraSpec, Recipe
 from rlmath.rollout.interface import Group
@@ -66,7 +65,7 @@ def _summarize(rows: list[dict[str, float]]) -> Row:
     }
 
 
-def _problems(setup: Setup, mean_tokens: int = 100) -> list[str]:
+def problems(setup: Setup, mean_tokens: int = 100) -> list[str]:
     """The tokenizer reads a byte as a token."""
     random, letters = np.random.default_rng(0), list("abcdefghijklmnopqrstuvwxyz")
     return ["".join(random.choice(letters, n + mean_tokens - 100)) for n in setup.prompt_lengths(PROMPTS)]
@@ -94,7 +93,7 @@ def run_loop(
     """What `rlmath train` runs. Returns the metrics from step 1 on."""
     with tempfile.TemporaryDirectory() as scratch:
         data, out = Path(scratch, "problems.json"), Path(scratch, "run")
-        data.write_text(json.dumps([{"problem": p, "answer": "0"} for p in _problems(setup, prompt_tokens)]))
+        data.write_text(json.dumps([{"problem": p, "answer": "0"} for p in problems(setup, prompt_tokens)]))
         settings = {
             "out": out,
             "steps": steps,
@@ -110,65 +109,3 @@ def run_loop(
         with suppress(Enough):
             launch(Recipe.model_validate(settings), make_group)
         return RunFolder(out).read_metrics()[1:]
-
-
-def stock_trl(setup: Setup) -> Iterator[Row]:
-    """The first step, which compiles, is left out."""
-    from datasets import Dataset
-    from peft import LoraConfig
-    from trl import GRPOConfig, GRPOTrainer
-
-    from rlmath.kernels.backend import use_fla
-
-    # TRL gets our kernel configurations for fla, without which it would tune for many minutes.
-    use_fla(torch.empty(0, dtype=torch.bfloat16, device=setup.device))
-    # cuDNN's attention plans anew for each length, which costs TRL's first steps over a minute.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    policy, generating, stepping = setup.load(lora=None), [], []
-    targets = default_targets(policy.stock)
-    rollouts = setup.size(PROMPTS) * SAMPLES
-    micro_batch = min(32, rollouts)
-
-    class Timed(GRPOTrainer):
-        def _generate(self, *args: Any, **kwargs: Any) -> Any:
-            with stopwatch() as elapsed:
-                result = super()._generate(*args, **kwargs)
-                generating.append(elapsed())
-            return result
-
-        def training_step(self, *args: Any, **kwargs: Any) -> Any:
-            with stopwatch() as elapsed:
-                loss = super().training_step(*args, **kwargs)
-                stepping.append(elapsed())
-            return loss
-
-    with tempfile.TemporaryDirectory() as scratch:
-        arguments = GRPOConfig(
-            output_dir=scratch,
-            max_steps=2,
-            num_generations=SAMPLES,
-            max_completion_length=setup.size(TOKENS),
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=rollouts // micro_batch,
-            beta=0,
-            bf16=True,
-            use_cpu=setup.device.type == "cpu",
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        Timed(
-            policy.stock,
-            even_tokens,
-            arguments,
-            Dataset.from_dict({"prompt": _problems(setup)}),
-            processing_class=policy.source.tokenizer,
-            peft_config=LoraConfig(
-                r=LORA.rank, lora_alpha=LORA.alpha, target_modules=targets, task_type="CAUSAL_LM"
-            ),
-        ).train()
-    yield {
-        "rollouts_s": generating[-1],
-        "step_s": sum(stepping[-arguments.gradient_accumulation_steps :]),
-        "peak_gib": torch.cuda.max_memory_allocated() / GIB,
-    }

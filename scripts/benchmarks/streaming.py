@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from benchmarks.setup import SHIPPED, Row, Setup, random_rollout
+from benchmarks.shapes import SMALL_CARD_RECIPES
 from benchmarks.steps import SAMPLES, Enough, run_loop
 from rlmath.kernels.attention import planned_length
 from rlmath.model.batch import Batch, Demonstration
@@ -35,7 +36,6 @@ class Lengths:
 
 
 SHORT, LONG = Lengths(920, 2048), Lengths(3700, 8192)
-AT_THE_CAP = Lengths(10**9, 8192, least_age=0.995)
 
 
 def short(setup: Setup) -> Iterator[Row]:
@@ -60,13 +60,17 @@ def long_without_lag(setup: Setup) -> Iterator[Row]:
 
 
 def long_on_a_small_card(setup: Setup) -> Iterator[Row]:
-    yield measure(setup, LONG, load_recipe("kimi-linear-48b-int4"), skipped=1, measured=1, seeded_steps=2)
+    recipe = load_recipe(SMALL_CARD_RECIPES[setup.shape])
+    cap, in_flight = recipe.rollout.max_new_tokens, 1 + recipe.rollout.max_lag
+    lengths = Lengths(LONG.median * cap // LONG.cap, cap)
+    yield measure(setup, lengths, recipe, skipped=1, measured=1, seeded_steps=in_flight)
 
 
 def fits_a_small_card(setup: Setup) -> Iterator[Row]:
     """Its rollouts all reach the cap, and start a few tokens short of it. Its speed means nothing."""
-    recipe = load_recipe("kimi-linear-48b-int4", ["rollout.prompts=1"])
-    yield measure(setup, AT_THE_CAP, recipe, skipped=0, measured=2, seeded_steps=3)
+    recipe = load_recipe(SMALL_CARD_RECIPES[setup.shape], ["rollout.prompts=1"])
+    lengths = Lengths(10**9, recipe.rollout.max_new_tokens, least_age=0.995)
+    yield measure(setup, lengths, recipe, skipped=0, measured=2, seeded_steps=2 + recipe.rollout.max_lag)
 
 
 def _shipped(*overrides: str) -> Recipe:

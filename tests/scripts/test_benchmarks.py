@@ -1,12 +1,17 @@
 """The benchmarks' own arithmetic, at a size whose timings mean nothing."""
 
+import sys
+
 import numpy as np
 import pytest
+import torch
 
-from benchmarks import decoding, learning, long_tail, one_rank, parity, profiles, steps, streaming
+from benchmarks import decoding, learning, long_tail, one_rank, parity, profiles, steps, stock, streaming
 from benchmarks.setup import Setup
+from rlmath.kernels.kda_chunk import l2_normalize
 from rlmath.rollout.interface import Request
 from rlmath.rollout.sampler import Sampler
+from tests.helpers import needs_triton
 
 TINY = Setup(tiny=True)
 
@@ -64,6 +69,24 @@ def test_a_timed_step_samples_to_the_limit_and_includes_its_update():
     (row,) = steps.ours(TINY)
     assert row["longest"] == TINY.size(steps.TOKENS)
     assert row["step_s"] > row["rollouts_s"] + row["update_s"]
+
+
+@needs_triton
+def test_the_baseline_computes_the_same_with_its_decays_repeated_for_each_channel(monkeypatch):
+    from fla.ops.kda.naive import naive_recurrent_kda
+
+    def chunk_kda(q, k, *others, use_qk_l2norm_in_kernel, **options):
+        assert use_qk_l2norm_in_kernel
+        return naive_recurrent_kda(l2_normalize(q), l2_normalize(k), *others, **options)
+
+    model = Setup(tiny=True, shape="qwen3.5-35b").load(lora=None, initializer_range=0.3).stock.float()
+    tokens = torch.arange(18).view(2, 9)
+    expected = model(tokens).logits
+    monkeypatch.setattr("fla.ops.kda.chunk_kda", chunk_kda)
+    monkeypatch.setattr(sys.modules[model.__module__], stock.GATED_DELTA_RULE, stock.gated_delta_rule_as_kda)
+    found = model(tokens).logits
+    assert not torch.equal(found, expected)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("lengths", "mean"), [(streaming.SHORT, 1050), (streaming.LONG, 4200)])
