@@ -13,6 +13,27 @@ LORA = [
     "model.lora.targets=[q_proj,k_proj,v_proj,kv_b_proj,o_proj,gate_proj,up_proj,down_proj]",
     "optimizer.learning_rate=1e-3",
 ]
+_SIZE = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4}
+_PLAIN = {"intermediate_size": 128, "num_key_value_heads": 2}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_GDN = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
+_GDN |= {"linear_num_value_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+_MLA = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16}
+_MLA |= {"v_head_dim": 16, "num_key_value_heads": 4, "head_dim": 16}
+_LING = {"layer_group_size": 4, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+FAMILIES = {
+    "llama": _PLAIN,
+    "qwen2": _PLAIN,
+    "qwen3": _PLAIN | {"head_dim": 16},
+    "qwen3_5_text": _PLAIN | _GDN,
+    # With its two routed experts, a token gets the width that the dense models have.
+    "qwen3_5_moe_text": _GDN | _EXPERTS | {"shared_expert_intermediate_size": 64},
+    "bailing_hybrid": _PLAIN | _MLA | _EXPERTS | _LING,
+}
+
+
+def as_family(name):
+    return [f"model.config={json.dumps({'model_type': name} | _SIZE | FAMILIES[name])}"]
 
 
 @pytest.mark.parametrize(
@@ -23,6 +44,7 @@ LORA = [
         pytest.param(True, LORA, id="cuda-lora", marks=pytest.mark.gpu),
         pytest.param(True, [*LORA, "model.fp8_experts=true"], id="cuda-fp8", marks=pytest.mark.gpu),
         pytest.param(True, [*LORA, "model.experts=int4"], id="cuda-int4", marks=pytest.mark.gpu),
+        *(pytest.param(True, as_family(name), id=f"cuda-{name}", marks=pytest.mark.gpu) for name in FAMILIES),
     ],
 )
 def test_rl_raises_held_out_accuracy_and_the_saved_model_keeps_it(on_gpu, overrides, monkeypatch):
