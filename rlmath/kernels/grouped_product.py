@@ -30,6 +30,10 @@ def prefers_triton(x: Tensor) -> bool:
 def grouped_product(x: Tensor, matrices: Tensor, bounds: Tensor) -> Tensor:
     """x: [rows, inputs]; matrices: [experts, inputs, outputs]."""
     if use_tensor_cores("Expert training", x):
+        if matrices.requires_grad and torch.cuda.get_device_capability(x.device)[0] == 10:
+            # There torch gives an expert with no rows a gradient of garbage (pytorch/pytorch#172439).
+            matrices, is_idle = matrices.view_as(matrices), bounds.diff()[:, None, None] == 0
+            matrices.register_hook(lambda gradient: gradient.masked_fill_(is_idle, 0))
         return F.grouped_mm(x, matrices, offs=bounds[1:].clone())
     groups = x.split(bounds.diff().tolist())
     return torch.cat([group @ matrix for group, matrix in zip(groups, matrices.unbind(), strict=True)])

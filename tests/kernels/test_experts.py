@@ -129,6 +129,25 @@ def test_training_values_and_gradients_match_float64(fused, dtype, fp8, monkeypa
     assert fp8 or not ours[3].grad[[2, 4]].any()
 
 
+def test_on_a_b200_an_expert_with_no_rows_gets_a_gradient_of_zero(monkeypatch):
+    def as_on_a_b200(x, matrices, offs):
+        is_idle = offs.diff(prepend=offs.new_zeros(1))[:, None, None] == 0
+        matrices = matrices.clone()
+        matrices.register_hook(lambda gradient: gradient.masked_fill(is_idle, torch.nan))
+        groups = x.tensor_split(offs[:-1].tolist())
+        return torch.cat([group @ matrix for group, matrix in zip(groups, matrices, strict=True)])
+
+    monkeypatch.setattr(F, "grouped_mm", as_on_a_b200)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (10, 0))
+    monkeypatch.setattr("rlmath.kernels.grouped_product.use_tensor_cores", lambda *_: True)
+    ours = [x.cpu().requires_grad_(x.is_floating_point()) for x in draw(13, 16, 8, torch.float32)]
+    exact = in_float64(ours)
+    apply_experts(*ours[:3], *map(Matrices, ours[3:])).sum().backward()
+    token_by_token(*exact).sum().backward()
+    assert relative_error(ours[3].grad, exact[3].grad) < 1e-5
+    assert relative_error(ours[4].grad, exact[4].grad) < 1e-5
+
+
 # No token chooses the expert in the middle part.
 PARTS = [range(2), range(2, 3), range(3, 5)]
 
