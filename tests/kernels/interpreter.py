@@ -26,6 +26,8 @@ def use_interpreter():
     def patch_once(function):
         if function.__module__ not in patched:
             patched[function.__module__] = patch_language(function)
+            # Triton 3.6 calls int() on an array of one element, which NumPy refuses from 2.4 on.
+            interpreter.tl.tensor.__index__ = lambda self: int(self.handle.data.item())
         return patched[function.__module__]
 
     def launch_afresh(*arguments, **options):
