@@ -90,7 +90,9 @@ def _advance(
     """One chunk of [sequences, heads, time, dim], whose corrections solve a triangular system."""
     elapsed = log_decay.cumsum(2)
     # Key j as token i sees it. Only j <= i is used, where the exponent is never positive.
-    seen_keys = (elapsed[..., :, None, :] - elapsed[..., None, :, :]).clamp(max=0).exp() * k[..., None, :, :]
+    # It is often 0, at which `clamp` has no gradient from torch 2.14 on.
+    between = elapsed[..., :, None, :] - elapsed[..., None, :, :]
+    seen_keys = torch.where(between > 0, 0, between).exp() * k[..., None, :, :]
     key_overlap, query_overlap = (torch.stack([k, q], dim=-2) @ seen_keys.mT).unbind(-2)
     decay = elapsed.exp()
     corrections = torch.linalg.solve_triangular(
