@@ -61,7 +61,6 @@ def module(name, *arguments):
 
 
 def _run(function, arguments, output, environment):
-    gc.freeze()
     os.environ.clear()
     os.environ.update(environment)
     with Path(output).open("a") as file:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from accelerate import PartialState
 from accelerate.utils import gather_object
-from huggingface_hub import split_torch_state_dict_into_shards
+from huggingface_hub import StateDictSplit, split_torch_state_dict_into_shards
 from safetensors.torch import load_file, save_file
 
 from rlmath.parallel.failures import failing_together
@@ -55,7 +55,13 @@ def save_shares(shares: Mapping[str, Share], folder: Path, stem: str) -> None:
                 save_file(tensors, file, {"format": "pt"})
                 sync(file)
         tensors.clear()
-    if plan.is_sharded and is_first():
+    if is_first():
+        write_index(plan, folder, stem)
+
+
+def write_index(plan: StateDictSplit, folder: Path, stem: str) -> None:
+    """Says which file holds each tensor, if there are several."""
+    if plan.is_sharded:
         index = {"metadata": plan.metadata, "weight_map": plan.tensor_to_filename}
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2))
 

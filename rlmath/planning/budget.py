@@ -75,7 +75,7 @@ class Shapes:
 
 @torch.no_grad()
 def _fused_bytes(network: Decoder, source: ModelSource) -> int:
-    """Gives the weights the dtypes in which an engine finds them."""
+    """Makes the step on the meta device, once the weights have the dtypes in which an engine finds them."""
     in_fp32 = source.family.fp32_weights if source.family else ()
     frozen = [p for name, p in network.named_parameters() if not (p.requires_grad or name.endswith(in_fp32))]
     for weight in [*narrow_matrices(network), *frozen]:
@@ -151,10 +151,8 @@ def make_budget(shapes: Shapes, recipe: Recipe, tasks: list[Task], card: Card, g
     # The gradients are not there yet when a pass decides how many layers to keep.
     spare = total - sum(updating.values()) + GRADIENT * shapes.trained / (footprint.shards or 1)
     if spec.max_lag and isinstance(network, Decoder):
-        is_large = (
-            step_tokens >= PASSES_THAT_REPAY_PARKING * tokens and not recipe.learner.activation_checkpointing
-        )
-        wanted = ample_room(network, needs) if is_large else room
+        ample = 0 if recipe.learner.activation_checkpointing else ample_room(network, needs)
+        wanted = Reserve(0, room, ample, PASSES_THAT_REPAY_PARKING * tokens).room_for(step_tokens)
         updating["rollout cache"] = max(0, min(capacity.cache_bytes, spare - wanted))
         spare -= updating["rollout cache"]
     kept = needs.kept(spare, layers) if isinstance(network, Decoder) else Kept(layers, layers)

@@ -24,7 +24,7 @@ from rlmath.model.families.layout import ReleaseLayout
 from rlmath.model.loading import compressed
 from rlmath.model.loading.compressed import PACKED, SCALE, SHAPE
 from rlmath.model.loading.untrained import Untrained
-from rlmath.parallel.saving import SHARD_BYTES
+from rlmath.parallel.saving import SHARD_BYTES, write_index
 
 ALL = slice(None)
 
@@ -119,9 +119,7 @@ def write_released(
         shards[file][name] = tensor.to("cpu", shapes[name].dtype, copy=True).contiguous()
         if len(shards[file]) == len(plan.filename_to_tensors[file]):
             save_file(shards.pop(file), folder / file, {"format": "pt"})
-    if plan.is_sharded:
-        index = {"metadata": plan.metadata, "weight_map": plan.tensor_to_filename}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    write_index(plan, folder, "model")
 
 
 def _stored_tensors(model: PreTrainedModel) -> Iterator[tuple[str, Tensor, Any]]:
