@@ -63,16 +63,19 @@ def command(*arguments):
     return CliRunner().invoke(app, ["plan", *map(str, arguments)])
 
 
-@pytest.mark.parametrize(
-    ("card", "part", "overrides"),
-    [
-        ("h200", "step", []),
-        ("h200", "step fp8", [FP8]),
-        ("h100", "step fp8", [FP8]),
-        ("h200", "many", ["rollout.max_new_tokens=4096"]),
-        ("h200", "longest", ["rollout={prompts: 1, samples: 2, max_new_tokens: 32768}"]),
-    ],
+STEPS = [
+    ("h200", "step", []),
+    ("h200", "step fp8", [FP8]),
+    ("h100", "step fp8", [FP8]),
+    ("h200", "many", ["rollout.max_new_tokens=4096"]),
+    ("h200", "longest", ["rollout={prompts: 1, samples: 2, max_new_tokens: 32768}"]),
+]
+OUTDATED = pytest.mark.xfail(
+    strict=True, raises=AssertionError, reason="measured with a learner that kept fewer activations"
 )
+
+
+@pytest.mark.parametrize(("card", "part", "overrides"), STEPS)
 def test_step_times_are_near_those_measured(large, card, part, overrides):
     (row,), plan = MEASURED[NAMES[card]][part]["rows"], make_plan(large, overrides, CARDS[card], 1)
     assert plan.fits and plan.is_measured
@@ -80,9 +83,13 @@ def test_step_times_are_near_those_measured(large, card, part, overrides):
     assert plan.times[0].step_s < plan.times[1].step_s < plan.times[2].step_s
 
 
-def test_the_peak_is_near_that_measured(large):
-    (row,) = MEASURED[NAMES["h200"]]["step"]["rows"]
-    assert make_plan(large, [], CARDS["h200"], 1).peak_gib == pytest.approx(row["peak_gib"], rel=0.03)
+@pytest.mark.parametrize(
+    ("card", "part", "overrides"),
+    [pytest.param(*row, marks=OUTDATED) if row[0] == "h200" and row[1] != "step" else row for row in STEPS],
+)
+def test_the_peak_is_near_that_measured(large, card, part, overrides):
+    (row,), plan = MEASURED[NAMES[card]][part]["rows"], make_plan(large, overrides, CARDS[card], 1)
+    assert plan.peak_gib == pytest.approx(row["peak_gib"], rel=0.03 if part == "step" else 0.1)
 
 
 @pytest.mark.parametrize(
