@@ -24,10 +24,11 @@ class ExpertTiling(NamedTuple):
     stages: int
 
 
-def choose_tiling(pairs_per_expert: float, gated: bool, matrices: Stored) -> ExpertTiling:
-    """The fastest on an H200, over even and skewed routing. All fit in 99 KiB."""
+def choose_tiling(pairs_per_expert: float, gated: bool, matrices: Stored, input_bytes: int) -> ExpertTiling:
+    """The fastest on Hopper, over even and skewed routing. All fit in 99 KiB."""
     if isinstance(matrices, Int4Matrices):
-        return ExpertTiling(8, 32, 64 if gated else 128, 64, warps=4, stages=3 if gated else 4)
+        pairs = (32, 64) if pairs_per_expert > 28 and input_bytes == 2 else (8, 32)
+        return ExpertTiling(*pairs, 64 if gated else 128, 64, warps=4, stages=4)
     if matrices.scale is not None:
         # Widening takes registers, and more programs at once count for more than a second read.
         pairs = (16, 16) if pairs_per_expert <= 13 else (32, 64) if gated else (32, 32)
@@ -59,7 +60,7 @@ def project_pairs(inputs: Tensor, routes: Routes, matrices: Stored, gated: bool,
     """
     experts, (tokens, active), width = len(matrices.weight), routes.chosen.shape, inputs.shape[1]
     outputs = matrices.outputs // (1 + gated)
-    tiling = choose_tiling(tokens * active / (among or experts), gated, matrices)
+    tiling = choose_tiling(tokens * active / (among or experts), gated, matrices, inputs.element_size())
     result, block_out = inputs.new_empty(tokens * active, outputs), min(tiling.outputs, tile(outputs))
     element_bytes = max(matrices.weight.element_size(), inputs.element_size() // 2)
     _project_kernel[(triton.cdiv(outputs, block_out), len(routes.used))](

@@ -55,9 +55,10 @@ POLICY_ALONE = Footprint()
 
 
 def prefer_growing_segments() -> None:
-    """Micro-batches differ in size, which fragments torch's fixed segments. Call it before using the GPU."""
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    """Micro-batches differ in size, which fragments torch's fixed segments."""
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):
+        # Setting a variable would do nothing in a script that has touched the GPU already.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def free_memory(device: torch.device) -> int:

@@ -153,6 +153,9 @@ class Runner:
         outputs = self._replay(size) if self.uses_graphs else self._decode(size)
         on_host = [output[:rows].to("cpu", non_blocking=True) for output in outputs]
         copied = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+        if self.uses_graphs:
+            # Before torch unmaps a graph's memory it waits only for the stream that captured it.
+            _capture_stream(self.device).wait_stream(torch.cuda.current_stream())
 
         def read() -> StepOutput:
             if copied is not None:

@@ -109,6 +109,7 @@ def measure(
     learned = sum(row["length/mean"] for row in rows) * rollout["prompts"] * SAMPLES
     return {
         "max_lag": max_lag,
+        "micro_batch_tokens": recipe.learner.micro_batch_tokens,
         "sampled_tokens_per_s": sampled / sampling,
         "update_tokens_per_s": learned / updating,
         # A run samples each token once and learns from it once, although a few steps need not do as many.

@@ -24,7 +24,7 @@ backend.use_triton = lambda device: True
 
 EXPERTS, ACTIVE, HIDDEN, INNER = 256, 8, 2304, 1024
 # Tiles and splits depend on the batch.
-BATCHES = (1, 16, 256, 384)
+BATCHES = (1, 16, 256, 384, 1024)
 
 
 def blank(experts, outputs, inputs):
@@ -47,7 +47,7 @@ def experts_alone():
 
 
 def other_runs():
-    """What a 4-bit LoRA run on one GPU leaves out: other formats, split experts and more gradients."""
+    """What a 4-bit LoRA run on one GPU leaves out: other formats, fp32, split experts, more gradients."""
     from rlmath.kernels.fp8 import FP8, Matrices
     from rlmath.kernels.held_experts import held_step
     from rlmath.kernels.logprobs import score_tokens
@@ -64,6 +64,8 @@ def other_runs():
         x, logits = empty(batch, HIDDEN), torch.empty(batch, EXPERTS)
         held_step(x, logits, logits[0], Rule(ACTIVE, True, 2.0), held, *stacks, x)
         stacks[0].widened(x.dtype)
+    x, logits = torch.empty(1024, HIDDEN), torch.empty(1024, EXPERTS)
+    held_step(x, logits, logits[0], Rule(ACTIVE, True, 2.0), held, *formats[0], x)
     x, taps = empty(2, 4096, requires_grad=True), torch.empty(4096, 4, requires_grad=True)
     for unit_dim in (0, 128):
         short_conv(x, taps, Packing([2], x.device), unit_dim).sum().backward()

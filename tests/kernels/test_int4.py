@@ -61,7 +61,7 @@ def test_decoding_multiplies_by_exactly_the_weights_that_the_learner_widens(dtyp
 
 @pytest.mark.parametrize(
     ("tokens", "hidden", "inner"),
-    [(1, 32, 32), (53, 160, 96), *(pytest.param(n, 2304, 1024, marks=pytest.mark.gpu) for n in (9, 70))],
+    [(1, 32, 32), (53, 160, 96), *(pytest.param(n, 2304, 1024, marks=pytest.mark.gpu) for n in (9, 70, 100))],
 )
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 def test_the_decoding_kernels_match_float64(dtype, tokens, hidden, inner):
