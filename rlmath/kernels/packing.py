@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rlmath.kernels.transfer import send
+
 
 class Packing:
     """Describes tensors of shape [tokens, ...] that hold several non-empty sequences end to end."""
@@ -13,11 +15,11 @@ class Packing:
         counts = torch.tensor(lengths)
         self.count, self.longest = len(lengths), max(lengths)
         self.cpu_offsets = torch.cat([counts.new_zeros(1), counts.cumsum(0)]).int()
-        self.offsets = self.cpu_offsets.to(device)
+        self.offsets = send(self.cpu_offsets, device)
         sequence = torch.repeat_interleave(counts)
         position = torch.arange(len(sequence)) - self.cpu_offsets[sequence]
-        self.position = position.to(device)
-        self._padded_index = (sequence * self.longest + position).to(device)
+        self.position = send(position, device)
+        self._padded_index = send(sequence * self.longest + position, device)
 
     def pad(self, packed: Tensor) -> Tensor:
         """[tokens, ...] to [sequences, longest, ...], with zeros on the right."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlmath.kernels.packing import Packing
+from rlmath.kernels.transfer import send
 
 
 class Episode(Protocol):
@@ -50,11 +51,11 @@ class Batch:
             scored += range(len(inputs) - len(episode.tokens), len(inputs))
         routes = [episode.experts for episode in episodes if episode.experts is not None]
         return cls(
-            inputs=torch.tensor(inputs, device=device),
+            inputs=send(inputs, device),
             packing=Packing([input_length(episode) for episode in episodes], device),
-            scored=torch.tensor(scored, device=device),
-            targets=torch.tensor([token for episode in episodes for token in episode.tokens], device=device),
-            experts=torch.from_numpy(np.concatenate(routes)).to(device) if routes else None,
+            scored=send(scored, device),
+            targets=send([token for episode in episodes for token in episode.tokens], device),
+            experts=send(np.concatenate(routes), device) if routes else None,
         )
 
 

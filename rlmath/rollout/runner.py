@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlmath.kernels.backend import use_triton
 from rlmath.kernels.packing import Packing
+from rlmath.kernels.transfer import send, stage
 from rlmath.model.cache import PAGE_SIZE, Cache, Prefill, Rows
 from rlmath.model.decoder import Decoder
 from rlmath.model.layers.projection import StepWeights
@@ -146,9 +147,9 @@ class Runner:
         cells = self.table[slots, positions // PAGE_SIZE].astype(np.int64) * PAGE_SIZE + positions % PAGE_SIZE
         integers = np.full(self.integers.shape, SCRATCH)
         integers[:, :rows] = slots, ages, positions, cells
-        self.integers.copy_(self._stage(integers), non_blocking=True)
-        self.pages[:size].copy_(self._stage(self.table[integers[0, :size]]), non_blocking=True)
-        self.uniforms[:rows].copy_(self._stage(uniforms), non_blocking=True)
+        self.integers.copy_(stage(integers, self.device), non_blocking=True)
+        self.pages[:size].copy_(stage(self.table[integers[0, :size]], self.device), non_blocking=True)
+        self.uniforms[:rows].copy_(stage(uniforms, self.device), non_blocking=True)
 
         outputs = self._replay(size) if self.uses_graphs else self._decode(size)
         on_host = [output[:rows].to("cpu", non_blocking=True) for output in outputs]
@@ -196,9 +197,4 @@ class Runner:
         return outputs
 
     def _send(self, values: list | np.ndarray) -> Tensor:
-        return self._stage(np.array(values, np.int64)).to(self.device, non_blocking=True)
-
-    def _stage(self, values: np.ndarray) -> Tensor:
-        """Only a copy from pinned memory can be queued behind a step that is still running."""
-        tensor = torch.from_numpy(values)
-        return tensor.pin_memory() if self.device.type == "cuda" else tensor
+        return send(np.array(values, np.int64), self.device)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rlmath.algorithms.losses import token_weights
 from rlmath.algorithms.presets import Average
+from rlmath.kernels.transfer import send
 from rlmath.model.batch import Batch, input_length
 from rlmath.model.network import Network, PaddedNetwork
 from rlmath.recipe.schema import Recipe
@@ -47,12 +48,12 @@ class MicroBatch:
 
     @property
     def lengths(self) -> Tensor:
-        return torch.tensor([len(example.rollout.tokens) for example in self.examples], device=self.device)
+        return send([len(example.rollout.tokens) for example in self.examples], self.device)
 
     def join(self, field: Callable[[Example], np.ndarray | None]) -> Tensor:
         """One per-token field of all the examples, end to end."""
         parts = [part for example in self.examples if (part := field(example)) is not None]
-        return torch.from_numpy(np.concatenate(parts)).to(self.device, torch.float32)
+        return send(np.concatenate(parts), self.device).float()
 
 
 class Batcher:
