@@ -38,7 +38,8 @@ optimizer:
   warmup_steps: 10
 
 learner:
-  micro_batch_tokens: 32768
+  # Larger ones recompute more, and smaller ones give each expert too few rows. With 4-bit experts, try 32768.
+  micro_batch_tokens: 16384
 
 rewards:
   - function: rlmath.rewards.accuracy:accuracy

@@ -10,8 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from rlmath.kernels.backend import use_tensor_cores
 from rlmath.kernels.packing import Packing
 
-# From Hopper on, cuDNN is twice as fast as torch's packed kernel, if one sequence alone fills the GPU.
-LEAST_TOKENS_ALONE = 512
+# From Hopper on, cuDNN is up to twice as fast as torch's packed kernel. But it takes one sequence at a time,
+# and for shorter ones the host needs longer to launch it than the GPU does to run it.
+LEAST_TOKENS_ALONE = 1536
 # torch declines cuDNN when asked to be deterministic. The last choice is quadratic in memory, and for a CPU.
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 

@@ -14,7 +14,7 @@ from rlmath.model.memory import GRADIENT
 # The rest is lost to fragmentation.
 USABLE_SHARE = 0.9
 # Moving a byte to the host and back takes about as long as a feed-forward block's byte saves in these.
-PASSES_THAT_REPAY_PARKING = 8
+PASSES_THAT_REPAY_PARKING = 16
 
 
 class Kept(NamedTuple):

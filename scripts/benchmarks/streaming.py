@@ -47,8 +47,9 @@ def short_without_lag(setup: Setup) -> Iterator[Row]:
 
 
 def short_and_wide(setup: Setup) -> Iterator[Row]:
-    """Packed experts leave room for a larger batch, which takes more lag to fill."""
-    yield measure(setup, SHORT, _shipped("rollout.max_lag=8", "rollout.max_batch=1024"), 1, measured=3)
+    """Packed experts leave room for larger batches. Decoding's then takes more lag to fill."""
+    recipe = _shipped("rollout.max_lag=8", "rollout.max_batch=768", "learner.micro_batch_tokens=32768")
+    yield measure(setup, SHORT, recipe, skipped=1, measured=3)
 
 
 def long(setup: Setup) -> Iterator[Row]:
