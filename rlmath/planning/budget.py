@@ -12,7 +12,7 @@ from rlmath.model.decoder import Decoder
 from rlmath.model.experts import count_routed, experts_in_a_layer, routed_experts
 from rlmath.model.experts.split import SplitExperts
 from rlmath.model.loading.source import ModelSource
-from rlmath.model.memory import GIB, GRADIENT, Footprint
+from rlmath.model.memory import ADAM, GIB, GRADIENT, Footprint
 from rlmath.model.network import Network
 from rlmath.model.policy import checked_skeleton, make_network, resolve_dtype
 from rlmath.model.recomputation import PASSES_THAT_REPAY_PARKING, Kept, UpdateBytes, ample_room, update_bytes
@@ -21,7 +21,7 @@ from rlmath.parallel.peers import Peers
 from rlmath.planning.cards import Card
 from rlmath.prompting.tasks import Task
 from rlmath.recipe.schema import LoraSpec, Precision, Recipe
-from rlmath.rollout.capacity import Capacity, left_beside, plan_capacity
+from rlmath.rollout.capacity import Capacity, left_beside, movable_bytes, plan_capacity
 from rlmath.rollout.interface import Reserve
 from rlmath.rollout.runner import Decoding
 from rlmath.rollout.sampler import ENGINE_BATCH, GENERATE_BATCH
@@ -133,7 +133,9 @@ def make_budget(shapes: Shapes, recipe: Recipe, tasks: list[Task], card: Card, g
         requests = typical_requests(tasks, (1 + spec.max_lag) * groups, spec.samples)
         # Under FSDP2, a pause also gives up the copy of the weights that sampling reads.
         gathered = shapes.trained * footprint.copy(network.dtype, share_routed) + shapes.fused_bytes
-        yielded = HOST_BYTES_FOR_PARKING + (int(gathered) if shards else 0)
+        # The cache is sized before Adam has its moments.
+        at_first = free + ADAM * shapes.trained // (shards or 1)
+        yielded = movable_bytes(network, HOST_BYTES_FOR_PARKING, at_first) + (int(gathered) if shards else 0)
         left = left_beside(Reserve(0, room) if spec.max_lag else None, max(0, free), yielded)
         limits = spec.max_new_tokens, spec.max_batch or ENGINE_BATCH, left, HOST_BYTES_FOR_PARKING
         try:

@@ -33,7 +33,8 @@ def times(
     shapes: Shapes, budget: Budget, recipe: Recipe, inputs: RunInputs, card: Card, gpus: int, done: int
 ) -> list[Times]:
     spec, algorithm, results = recipe.rollout, recipe.algorithm, []
-    pace = Pace(shapes, card, sum(len(task.tokens) for task in inputs.tasks) / len(inputs.tasks))
+    prompt = sum(len(task.tokens) for task in inputs.tasks) / len(inputs.tasks)
+    pace = Pace(shapes, card, prompt, recipe.learner.micro_batch_tokens)
     evals = math.ceil(recipe.steps / recipe.eval.every) - done // recipe.eval.every + (not done)
     for name, share in LENGTHS.items():
         cap, eval_cap = spec.max_new_tokens, recipe.eval_max_new_tokens

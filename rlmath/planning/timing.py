@@ -1,9 +1,10 @@
-"""How long sampling and learning take: from the bytes that a step moves, and the arithmetic of a pass.
+"""How long sampling and learning take: from the bytes that each moves, and its arithmetic.
 
 The constants are fitted to the benchmarks of the 48B shape on an H200 and an H100.
 """
 
 import heapq
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,10 +14,10 @@ from rlmath.model.decoder import Decoder
 from rlmath.planning.budget import Shapes
 from rlmath.planning.cards import CARDS, Card
 
-SHARE_OF_BANDWIDTH = 0.84
+SHARE_OF_BANDWIDTH = 0.89
 LAUNCH_SECONDS_A_LAYER = 90e-6
 # A pass on an H200 reaches this share of its arithmetic. Of that time, the second share is bound by memory.
-SHARE_OF_ARITHMETIC, SHARE_BOUND_BY_MEMORY = 0.35, 0.45
+SHARE_OF_ARITHMETIC, SHARE_BOUND_BY_MEMORY = 0.325, 0.25
 # Deviations of the log of a length, fitted to Qwen3-8B's answers to 90 contest problems.
 BETWEEN_PROBLEMS, WITHIN_A_PROBLEM = 0.6, 0.3
 _POINTS_IN_TIME = 100
@@ -36,7 +37,7 @@ def uneven_lengths(
 class Pace:
     """Of one GPU. Lengths are of completions, each after a prompt of `prompt` tokens."""
 
-    def __init__(self, shapes: Shapes, card: Card, prompt: float) -> None:
+    def __init__(self, shapes: Shapes, card: Card, prompt: float, micro_batch_tokens: int) -> None:
         network = shapes.network
         assert isinstance(network, Decoder)
         self.prompt, self.layers, self.trains_all = prompt, len(network.model.layers), not shapes.frozen
@@ -50,6 +51,10 @@ class Pace:
         self.bandwidth = SHARE_OF_BANDWIDTH * card.terabytes_per_second * 1e12
         self.dense_bytes = dense * network.dtype.itemsize
         self.routed_bytes = shapes.routed * shapes.source.experts.bytes_per_weight(network.dtype)
+        # Each pass reads packed experts, and writes them out wide.
+        widened = self.routed_bytes + shapes.routed * network.dtype.itemsize
+        self.widening_seconds = shapes.source.experts.is_packed * widened / self.peers / self.bandwidth
+        self.micro_batch_tokens, self.peak_flops = micro_batch_tokens, card.teraflops * 1e12
         self.sequence_bytes = bytes_per_sequence(network.memories)
         self.token_bytes = bytes_per_token(network.memories)
 
@@ -68,7 +73,8 @@ class Pace:
         experts = self.routed_bytes / self.peers * (1 - (1 - self.active) ** (batch * self.peers))
         # A state is read in every step, and written in only some.
         caches = batch * (1.5 * self.sequence_bytes + context * self.token_bytes)
-        return self.layers * LAUNCH_SECONDS_A_LAYER + (self.dense_bytes + experts + caches) / self.bandwidth
+        reading = (self.dense_bytes + experts + caches) / self.bandwidth
+        return self.layers * LAUNCH_SECONDS_A_LAYER + reading + batch * self.token_flops / self.peak_flops
 
     def sampling(self, lengths: np.ndarray, slots: int, max_lag: int = 0) -> float:
         """Takes the lengths of one batch, as [groups, samples]."""
@@ -89,7 +95,9 @@ class Pace:
 
     def forward(self, lengths: np.ndarray) -> float:
         tokens = lengths.ravel() + self.prompt
-        return float(self.token_flops * tokens.sum() + self.pair_flops * (tokens @ tokens) / 2) / self.flops
+        arithmetic = float(self.token_flops * tokens.sum() + self.pair_flops * (tokens @ tokens) / 2)
+        passes = min(len(tokens), math.ceil(tokens.sum() / self.micro_batch_tokens))
+        return arithmetic / self.flops + passes * self.widening_seconds
 
     def training(self, lengths: np.ndarray, share_recomputed: float) -> float:
         """A backward pass costs as much as a forward pass, and as much again if all weights get gradients."""

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from rlmath.errors import UserError
-from rlmath.model.cache import PAGE_SIZE, bytes_per_sequence, bytes_per_token
+from rlmath.model.cache import PAGE_SIZE, bytes_per_sequence, bytes_per_token, largest_stack
 from rlmath.model.decoder import Decoder
 from rlmath.model.experts import format_of, routed_experts, stack_sizes
 from rlmath.model.memory import GIB
@@ -44,6 +44,11 @@ def host_memory(device: torch.device) -> int:
     if device.type != "cuda":
         return 0
     return psutil.virtual_memory().available // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+def movable_bytes(network: Decoder, host: int, free: int) -> int:
+    """Only whole stacks move to the host, so up to one stack's worth of its memory goes unused."""
+    return max(0, host - largest_stack(network.memories, free))
 
 
 def left_beside(reserve: Reserve | None, free: int, yielded: int) -> int:

@@ -7,10 +7,9 @@ from typing import cast
 import numpy as np
 import torch
 
-from rlmath.model.cache import largest_stack
 from rlmath.model.decoder import Decoder
 from rlmath.model.memory import free_memory
-from rlmath.rollout.capacity import Capacity, host_memory, left_beside, plan_capacity
+from rlmath.rollout.capacity import Capacity, host_memory, left_beside, movable_bytes, plan_capacity
 from rlmath.rollout.interface import Group, Request, Reserve, SamplingParams, Watcher
 from rlmath.rollout.runner import Decoding, Runner, StepOutput
 from rlmath.rollout.scheduler import Scheduler
@@ -38,8 +37,7 @@ class DecodingEngine:
         network, limit = cast(Decoder, weights.current()), params.max_new_tokens
         decoding = Decoding(network)
         host, free = host_memory(network.device), free_memory(network.device)
-        # Only whole stacks move to the host, so up to one stack's worth of its memory goes unused.
-        movable = max(0, host - largest_stack(network.memories, free))
+        movable = movable_bytes(network, host, free)
         # A pause also gives up the weights that were gathered.
         free = left_beside(reserve, free, movable + weights.are_gathered * (before - free))
         capacity = plan_capacity(

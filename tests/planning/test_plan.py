@@ -1,6 +1,7 @@
 """`rlmath plan`. Its estimates are held against the benchmark's stored rows, which GPUs measured."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,12 @@ import torch
 from typer.testing import CliRunner
 
 from benchmarks.setup import LORA, Setup
+from benchmarks.shapes import SHAPES
 from benchmarks.steps import problems
 from rlmath.cli import app
 from rlmath.errors import UserError
 from rlmath.model.loading.source import resolve_model
+from rlmath.model.memory import GIB
 from rlmath.model.policy import load_policy
 from rlmath.planning.budget import Shapes
 from rlmath.planning.cards import CARDS
@@ -93,12 +96,16 @@ def test_the_peak_is_near_that_measured(large, card, part, overrides):
 
 
 @pytest.mark.parametrize(
-    ("card", "part", "cap"),
-    [("h200", "long", 8192), ("h100", "short fp8", 2048), ("h100", "short-sync fp8", 2048)],
+    ("card", "part"),
+    [
+        *(("h200", part) for part in ("long", "short", "short-sync")),
+        *(("h100", part) for part in ("short fp8", "short-sync fp8")),
+    ],
 )
-def test_speeds_on_uneven_lengths_are_near_those_measured(large, card, part, cap):
-    (row,) = MEASURED[NAMES[card]][part]["rows"]
+def test_speeds_on_uneven_lengths_are_near_those_measured(large, card, part):
+    (row,), cap = MEASURED[NAMES[card]][part]["rows"], 8192 if part == "long" else 2048
     overrides = [f"rollout={{max_new_tokens: {cap}, max_lag: {row['max_lag']}}}", *[FP8] * ("fp8" in part)]
+    overrides.append(f"learner.micro_batch_tokens={row['micro_batch_tokens']}")
     plan = make_plan(large, overrides, CARDS[card], 1)
     typical, tokens = plan.times[1], 256 * plan.times[1].mean_tokens
     if row["max_lag"]:
@@ -117,22 +124,64 @@ def test_the_fused_copies_are_those_that_an_engine_makes(family, lora):
     assert Shapes.of(source, lora, "auto").fused_bytes == copies > 0
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-def test_sampling_times_are_near_those_measured(fp8):
-    shapes = Shapes.of(resolve_model(ModelSpec(config=Setup().config, fp8_experts=fp8)), LORA, "auto")
-    for card in ("h200", "h100") if fp8 else ("h200",):
-        pace = Pace(shapes, CARDS[card], prompt=100)
-        for row in MEASURED[NAMES[card]]["decode fp8" if fp8 else "decode"]["rows"]:
-            milliseconds = 1000 * pace.decoding_step(row["batch"], row["context"])
-            assert milliseconds == pytest.approx(row["step_ms"], rel=0.15)
-    if not fp8:
-        (row,), lengths = (
-            MEASURED[NAMES["h200"]]["tail"]["rows"],
-            np.random.default_rng(0).integers(64, 2049, (128, 8)),
-        )
-        assert lengths.sum() / pace.sampling(lengths, 512) == pytest.approx(
-            row["spread_tokens_per_s"], rel=0.15
-        )
+def pace_of(card, experts="bf16", shape="kimi-linear-48b"):
+    source = resolve_model(ModelSpec(config=Setup(shape=shape).config, experts=experts))
+    return Pace(Shapes.of(source, LORA, "auto"), CARDS[card], prompt=100, micro_batch_tokens=32768)
+
+
+@pytest.mark.parametrize(
+    ("card", "part", "model", "tolerance"),
+    [
+        ("h200", "decode", {}, 0.15),
+        ("h200", "decode fp8", {"experts": "fp8"}, 0.15),
+        ("h100", "decode fp8", {"experts": "fp8"}, 0.15),
+        ("h200", "decode int4", {"experts": "int4"}, 0.15),
+        *(("h200", f"decode {shape}", {"shape": shape}, 0.25) for shape in list(SHAPES)[1:]),
+    ],
+)
+def test_decoding_steps_under_even_routing_are_near_those_measured(card, part, model, tolerance):
+    pace, rows = pace_of(card, **model), MEASURED[NAMES[card]][part]["rows"]
+    rows = [row for row in rows if row.get("routing") != "skewed"]
+    estimates = [1000 * pace.decoding_step(row["batch"], row["context"]) for row in rows]
+    assert rows and estimates == pytest.approx([row["step_ms"] for row in rows], rel=tolerance)
+
+
+def test_a_draining_batch_is_near_that_measured():
+    (row,) = MEASURED[NAMES["h200"]]["tail"]["rows"]
+    lengths = np.random.default_rng(0).integers(64, 2049, (128, 8))
+    speed = lengths.sum() / pace_of("h200").sampling(lengths, 512)
+    assert speed == pytest.approx(row["spread_tokens_per_s"], rel=0.15)
+
+
+def test_widening_4_bit_experts_takes_as_long_as_measured():
+    row, lengths = MEASURED[NAMES["h200"]]["update int4"]["rows"][0], np.full(8, 4096 - 100)
+    packed, whole = (pace_of("h200", experts).training(lengths, 0) for experts in ("int4", "bf16"))
+    assert 1000 * (packed - whole) == pytest.approx(row["widening_ms"], rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("card", "part"),
+    [("h200", "full-of-8"), ("h200", "lora-of-2"), ("h100", "lora-of-8"), ("h100", "full-of-16")],
+)
+def test_one_process_of_many_is_near_that_measured(large, card, part, monkeypatch):
+    # The benchmark's host had 128 GiB.
+    monkeypatch.setattr("rlmath.planning.budget.HOST_BYTES_FOR_PARKING", 30 * GIB)
+    row, (training, _, gpus) = MEASURED[NAMES[card]][part]["rows"][1], part.split("-")
+    overrides = ["model.lora=null"] * (training == "full") + [
+        "rollout={prompts: 128, max_new_tokens: 8192, max_lag: 4}",
+        f"learner={{micro_batch_tokens: {row['micro_batch_tokens']}, activation_checkpointing: true}}",
+    ]
+    plan = make_plan(large, overrides, CARDS[card], int(gpus))
+    assert plan.fits
+    assert (plan.peak_gib, plan.sequences) == pytest.approx((row["peak_gib"], row["in_flight"]), rel=0.1)
+
+
+@pytest.mark.parametrize(("cap", "ran"), [(38, True), (37, False)])
+def test_4_bit_experts_fit_where_they_ran(large, cap, ran):
+    """Of the cap, CUDA itself and fragments took 1 GiB."""
+    overrides = ["model.experts=int4", "rollout={max_new_tokens: 8192, max_lag: 1}"]
+    card = replace(CARDS["h100"], gib=cap - 1)
+    assert make_plan(large, [*overrides, "learner.micro_batch_tokens=9216"], card, 1).fits == ran
 
 
 @pytest.mark.parametrize(
