@@ -1,7 +1,9 @@
 """Every family against its untouched Transformers model."""
 
 import json
+from dataclasses import replace
 from functools import partial
+from statistics import fmean
 
 import numpy as np
 import pytest
@@ -101,9 +103,25 @@ def test_the_learner_and_the_engine_match_the_stock_model(config, is_lora, devic
     assert {name: e for name, e in gradient_errors(policy, stock).items() if not e < 1e-3} == {}
 
 
-@pytest.mark.parametrize(
+without_routing = pytest.mark.parametrize(
     "config", [LLAMA, QWEN35, LING | {"first_k_dense_replace": 3}], ids=["llama", "qwen3_5", "ling"]
 )
+
+
+@without_routing
+def test_in_bf16_the_gradients_are_as_close_to_fp32_as_the_stock_model_s(config, device):
+    """Each parameter counts alike, so that a small one's gradient cannot be wrong unseen."""
+    # With larger weights, rounding alone moves the stock model's gradients by a fifth.
+    policy = policy_of(config | {"initializer_range": 0.02}, dtype=torch.bfloat16, device=device)
+    exact, peer = oracle(policy), replace(policy, stock=oracle(policy, torch.bfloat16))
+    policy.network(Batch.pack(EXAMPLES, device)).logprobs.sum().backward()
+    for model in (exact, peer.stock):
+        stock_logprobs(model, EXAMPLES).sum().backward()
+    ours, theirs = (fmean(gradient_errors(each, exact).values()) for each in (policy, peer))
+    assert ours < 1.5 * theirs < 0.1
+
+
+@without_routing
 def test_in_bf16_the_engine_and_the_learner_are_as_close_to_fp32_as_the_stock_model(config, device):
     policy = policy_of(config, dtype=torch.bfloat16, device=device)
     rollouts = sample(policy, tokens=40)
