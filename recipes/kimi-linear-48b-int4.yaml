@@ -1,5 +1,5 @@
 # LoRA on the released Instruct checkpoint with 4-bit experts, for one 48 GB card such as an L40S or an A6000.
-# It is sized with `rlmath plan`, and has not been run on a GPU. kimi-linear-48b-lora explains the shared settings.
+# Its settings have run only on an H100 with capped memory. kimi-linear-48b-lora explains the shared ones.
 steps: 300
 
 model:

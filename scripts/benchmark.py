@@ -60,6 +60,7 @@ def run_part(part: str, out: Path, tiny: bool, experts: str, shape: str, memory:
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     label = [part, *(x for x in (shape, experts) if x not in (HEADLINE, "bf16")), *["tiny"] * tiny]
     label += [f"in {memory:g} GiB"] if memory else []
+    label += [f"with {product}"] if (product := os.environ.get("RLMATH_GROUPED_GEMM")) else []
     versions = {name: version(name) for name in ("torch", "triton", "fla-core", "transformers", "trl")}
     results.setdefault(card, {})[" ".join(label)] = {"versions": versions, "rows": rows}
     out.write_text(json.dumps(results, indent=2) + "\n")
