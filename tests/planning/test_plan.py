@@ -179,7 +179,7 @@ def test_one_process_of_many_is_near_that_measured(large, card, part, monkeypatc
 @pytest.mark.parametrize(("cap", "ran"), [(38, True), (37, False)])
 def test_4_bit_experts_fit_where_they_ran(large, cap, ran):
     """Of the cap, CUDA itself and fragments took 1 GiB."""
-    overrides = ["model.experts=int4", "rollout={max_new_tokens: 8192, max_lag: 1}"]
+    overrides = ["model.experts=int4", "rollout={prompts: 1, max_new_tokens: 8192, max_lag: 1}"]
     card = replace(CARDS["h100"], gib=cap - 1)
     assert make_plan(large, [*overrides, "learner.micro_batch_tokens=9216"], card, 1).fits == ran
 

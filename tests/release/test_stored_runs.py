@@ -67,6 +67,14 @@ def test_it_resumes_to_where_its_own_release_did(run, expected, recipe, no_chart
     assert (flat(reached) - flat(wanted)).norm() < 1e-3 * update.norm()
 
 
+def test_it_resumes_with_lag(run, no_charts):
+    train(f"{run}/recipe.yaml", ["steps=5", "rollout.max_lag=2"])
+    rows = read_rows(f"{run}/metrics.jsonl")
+    assert rows[:3] == read_rows(STORED / run / "metrics.jsonl")
+    assert [row["step"] for row in rows[3:]] == [3, 4, 5]
+    assert rows[3]["lag/max"] == 0 < max(row["lag/max"] for row in rows[4:]) <= 2
+
+
 def test_a_run_of_a_family_that_has_since_moved_to_the_engine_resumes(tmp_path, monkeypatch, no_charts):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "moved", ignore=shutil.ignore_patterns(*RUNS)))
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import threading
 from collections import Counter
@@ -173,6 +174,29 @@ def test_groups_are_scored_while_others_decode(recipe, monkeypatch):
     monkeypatch.setattr("tests.smoke_reward.patient", reward, raising=False)
     rows = metrics(train(recipe, [*SETTINGS, "steps=1", "rewards=tests.smoke_reward:patient"]))
     assert rows[1]["reward/mean"] == 1
+
+
+def test_a_process_with_its_share_decodes_later_steps_until_the_others_are_ready(recipe, monkeypatch):
+    def first_step_s_tokens(out):
+        row = metrics(train(recipe, [*SETTINGS, "steps=3", f"out={out}"]))[1]
+        return round(row["tokens_per_second"] * row["time/sample"])
+
+    def beside_a_slower_one(mine):
+        times_ready.extend(filter(None, mine))
+        return [*mine, len(times_ready) > 2]
+
+    alone, times_ready = first_step_s_tokens("alone"), []
+    monkeypatch.setattr("rlmath.train.collecting.streaming.gather_object", beside_a_slower_one)
+    assert first_step_s_tokens("waiting") > alone
+
+
+def test_a_long_step_shows_its_progress(recipe, monkeypatch, capsys):
+    monkeypatch.setattr("rlmath.train.progress.SECONDS_BETWEEN_UPDATES", {True: 0, False: 0})
+    row = metrics(train(recipe, [*SETTINGS, "steps=1"]))[1]
+    lines = re.findall(r"sampling: (\d+) tokens, [\d,]+ a second, batch (\d+)", capsys.readouterr().out)
+    totals, batches = np.array(lines, int).T
+    assert len(lines) > 1 and np.array_equal(totals, batches.cumsum())
+    assert batches.mean() == pytest.approx(row["decode_batch"])
 
 
 def stop_while_sampling(recipe, overrides, monkeypatch, step=3):
