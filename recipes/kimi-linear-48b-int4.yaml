@@ -1,5 +1,5 @@
 # LoRA on the released Instruct checkpoint with 4-bit experts, for one 48 GB card such as an L40S or an A6000.
-# Its settings have run only on an H100 with capped memory. kimi-linear-48b-lora explains the shared ones.
+# docs/experts.md says how much of it has been run. kimi-linear-48b-lora explains the shared settings.
 steps: 300
 
 model:

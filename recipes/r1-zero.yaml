@@ -37,7 +37,7 @@ optimizer:
   warmup_steps: 10
 
 learner:
-  micro_batch_tokens: 32768
+  micro_batch_tokens: 16384
 
 rewards:
   - function: rlmath.rewards.accuracy:accuracy

@@ -12,7 +12,7 @@ import torch
 from benchmarks.setup import SHIPPED, Row, Setup, random_rollout
 from benchmarks.shapes import SMALL_CARD_RECIPES
 from benchmarks.steps import SAMPLES, Enough, run_loop
-from rlmath.kernels.attention import planned_length
+from rlmath.kernels.attention import LEAST_TOKENS_ALONE, planned_length
 from rlmath.model.batch import Batch, Demonstration
 from rlmath.model.decoder import Decoder
 from rlmath.planning.timing import uneven_lengths
@@ -133,7 +133,9 @@ def _warm_up(setup: Setup, longest: int) -> None:
     Sampler(policy).sample(requests, SamplingParams(count))
     policy.checkpoint_activations()
     for length in [] if setup.tiny else {planned_length(length) for length in range(1, longest)}:
-        batch = Batch.pack([Demonstration([0], [0] * n) for n in (length, 1024)], setup.device)
+        batch = Batch.pack(
+            [Demonstration([0], [0] * n) for n in (length, 2 * LEAST_TOKENS_ALONE)], setup.device
+        )
         policy.network(batch).logprobs.sum().backward()
         with torch.no_grad():
             policy.network(batch)
