@@ -9,8 +9,8 @@ from torch import Tensor
 from rlmath.kernels.backend import tile, tl, triton, use_triton
 from rlmath.kernels.splits import attend_to_block, count_splits, merge_splits
 
-# Of the keys that a program reads at once. With their values, four or five programs fit a Hopper SM.
-TILE_BYTES = 2**14
+# The most keys that a program reads at once, so that several programs fit an SM.
+TILE_TOKENS, TILE_BYTES = 32, 2**14
 
 
 def gqa_step(q: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, scale: float) -> Tensor:
@@ -51,10 +51,10 @@ def gqa_step_triton(q: Tensor, pages: Tensor, table: Tensor, lengths: Tensor, sc
         PAGE=page_size,
         BLOCK_GROUP=tile(heads // key_heads),
         BLOCK_DIM=tile(dim),
-        BLOCK_T=min(page_size, TILE_BYTES // q.element_size() // tile(dim)),
-        num_warps=4,
-        # The third fetches the next page's number early. Keys and values still get one buffer.
-        num_stages=3,
+        BLOCK_T=min(page_size, TILE_TOKENS, TILE_BYTES // q.element_size() // tile(dim)),
+        num_warps=2 if dim * q.element_size() <= 256 else 4,
+        # A page's number is fetched before its keys and values, so five stages give those two buffers.
+        num_stages=5,
     )
     return merge_splits(partial, log_mass, q.dtype)
 

@@ -4,15 +4,20 @@ Per head, with q and k normalised: S <- (I - beta k k^T) Diag(decay) S + beta k 
 Inside this file states are transposed, as [value, key].
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from rlmath.kernels.backend import use_fla
+from rlmath.kernels.kda_fused import FusedKDA
+from rlmath.kernels.kda_fused.checking import agrees_with
 from rlmath.kernels.packing import Packing
 
 CHUNK = 16
-FLA_DIM = 128
+KERNEL_DIM = 128
 
 
 def l2_normalize(x: Tensor) -> Tensor:
@@ -34,39 +39,52 @@ def kda_chunked(
     `are_unit` says that q and k are normalised already.
     Differences of running sums of `log_decay` stay accurate because `forget_gate` bounds it.
     """
-    if use_fla(q):
-        return _kda_chunked_fla(q, k, v, log_decay, beta, packing, want_state, are_unit)
+    if run := _gpu_kernel(q):
+        # Our tiles and fla's stored configurations are for one width. Zeros change nothing.
+        dim = q.shape[-1]
+        q, k = (x if are_unit else l2_normalize(x.float()).to(x.dtype) for x in (q, k))
+        wide = (x if dim >= KERNEL_DIM else F.pad(x, (0, KERNEL_DIM - dim)) for x in (q, k, v, log_decay))
+        output, state = run(*wide, beta, packing, dim**-0.5, want_state)
+        return output[..., :dim], state[..., :dim, :dim].mT if want_state else None
     with torch.autocast(q.device.type, enabled=False):
         q, k = (x.float() if are_unit else l2_normalize(x.float()) for x in (q, k))
         output, state = _kda_chunked_torch(q, k, v.float(), log_decay, beta.float(), packing)
     return output.to(v.dtype), state.mT if want_state else None
 
 
-def _kda_chunked_fla(
+def _gpu_kernel(q: Tensor) -> Callable[..., tuple[Tensor, Any]] | None:
+    """Ours are tuned and tested on Hopper. fla knows which tiles Triton gets wrong on the other cards."""
+    # This also configures fla for Transformers' own layers, through which TRL trains.
+    if not use_fla(q):
+        return None
+    _, heads, dim = q.shape
+    suits_ours = q.is_cuda and dim <= KERNEL_DIM and torch.cuda.get_device_capability(q.device)[0] == 9
+    if suits_ours and agrees_with(_kda_chunked_torch, q.device, q.dtype, heads, KERNEL_DIM):
+        return FusedKDA.apply
+    return kda_chunked_fla
+
+
+def kda_chunked_fla(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     log_decay: Tensor,
     beta: Tensor,
     packing: Packing,
+    scale: float,
     want_state: bool,
-    are_unit: bool,
 ) -> tuple[Tensor, Tensor | None]:
     from fla.ops.kda import chunk_kda
 
-    # For a narrow head fla would reject the shipped configurations, and autotune. Zeros change nothing.
-    dim = q.shape[-1]
-    wide = (x if dim >= FLA_DIM else F.pad(x, (0, FLA_DIM - dim)) for x in (q, k, v, log_decay))
     output, state = chunk_kda(
-        *(x[None] for x in (*wide, beta)),
-        scale=dim**-0.5,
-        use_qk_l2norm_in_kernel=not are_unit,
+        *(x[None] for x in (q, k, v, log_decay, beta)),
+        scale=scale,
         output_final_state=want_state,
         state_v_first=True,
         cu_seqlens=packing.offsets,
         cu_seqlens_cpu=packing.cpu_offsets,
     )
-    return output.squeeze(0)[..., :dim], state[..., :dim, :dim].mT if want_state else None
+    return output.squeeze(0), state
 
 
 def _kda_chunked_torch(

@@ -43,7 +43,8 @@ def mla_step_triton(
     splits = count_splits(rows, table.shape[1])
     partial = q.new_empty(rows, splits, heads, rank, dtype=q.dtype if splits == 1 else torch.float32)
     log_mass = q.new_empty(rows, splits, heads, dtype=torch.float32)
-    block_heads = min(32, tile(heads))
+    block_heads, is_narrow = min(32, tile(heads)), q.element_size() == 2
+    block_tokens, stages = (64, 3) if is_narrow and _is_roomy(q.device) else (32, 2 if is_narrow else 1)
     _step_kernel[(rows, splits, triton.cdiv(heads, block_heads))](
         q,
         q_shared,
@@ -63,9 +64,9 @@ def mla_step_triton(
         BLOCK_H=block_heads,
         BLOCK_RANK=tile(rank),
         BLOCK_SHARED=tile(width - rank),
-        BLOCK_T=64 if q.element_size() == 2 and _is_roomy(q.device) else 32,
-        num_warps=4 if q.element_size() == 2 else 8,
-        num_stages=2 if q.element_size() == 2 else 1,
+        BLOCK_T=block_tokens,
+        num_warps=4 if is_narrow else 8,
+        num_stages=stages,
     )
     return merge_splits(partial, log_mass, q.dtype)
 

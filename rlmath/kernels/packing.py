@@ -1,11 +1,29 @@
 """Sequence boundaries in a packed row of tokens."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rlmath.kernels.transfer import send
+
+CHUNK = 64
+
+
+class Chunks(NamedTuple):
+    """Each sequence cut into runs of `CHUNK` tokens, of which its last may be shorter."""
+
+    sequences: int
+    total: int
+    offsets: Tensor
+    """Each sequence's first token, and the end."""
+    bounds: Tensor
+    """Each chunk's first token, and the end."""
+    firsts: Tensor
+    """Each sequence's first chunk."""
 
 
 class Packing:
@@ -20,6 +38,14 @@ class Packing:
         position = torch.arange(len(sequence)) - self.cpu_offsets[sequence]
         self.position = send(position, device)
         self._padded_index = send(sequence * self.longest + position, device)
+
+    @cached_property
+    def chunks(self) -> Chunks:
+        offsets, device = self.cpu_offsets.tolist(), self.offsets.device
+        starts = [token for start, end in pairwise(offsets) for token in range(start, end, CHUNK)]
+        bounds = torch.tensor([*starts, offsets[-1]], dtype=torch.int32)
+        firsts = torch.searchsorted(bounds, self.cpu_offsets[:-1], out_int32=True)
+        return Chunks(self.count, len(starts), self.offsets, send(bounds, device), send(firsts, device))
 
     def pad(self, packed: Tensor) -> Tensor:
         """[tokens, ...] to [sequences, longest, ...], with zeros on the right."""

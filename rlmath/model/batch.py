@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Protocol, Self
 
 import numpy as np
@@ -44,17 +45,17 @@ class Batch:
 
     @classmethod
     def pack(cls, episodes: Sequence[Episode], device: torch.device) -> Self:
-        inputs: list[int] = []
-        scored: list[int] = []
-        for episode in episodes:
-            inputs += episode.prompt + episode.tokens[:-1]
-            scored += range(len(inputs) - len(episode.tokens), len(inputs))
+        lengths = [input_length(episode) for episode in episodes]
+        # NumPy reads a list several times as fast as torch does, and the GPU waits for the first batch.
+        inputs = np.concatenate([episode.prompt + episode.tokens[:-1] for episode in episodes])
+        ends = zip(episodes, accumulate(lengths), strict=True)
+        scored = np.concatenate([np.arange(end - len(episode.tokens), end) for episode, end in ends])
         routes = [episode.experts for episode in episodes if episode.experts is not None]
         return cls(
             inputs=send(inputs, device),
-            packing=Packing([input_length(episode) for episode in episodes], device),
+            packing=Packing(lengths, device),
             scored=send(scored, device),
-            targets=send([token for episode in episodes for token in episode.tokens], device),
+            targets=send(np.array([token for episode in episodes for token in episode.tokens]), device),
             experts=send(np.concatenate(routes), device) if routes else None,
         )
 

@@ -21,7 +21,7 @@ from rlmath.model.cache import Cache, Memory, Prefill, Rows
 from rlmath.model.experts.split import split_experts
 from rlmath.model.families import Family
 from rlmath.model.layers.moe import MoE
-from rlmath.model.layers.norm import gain_of, normalize
+from rlmath.model.layers.norm import enter_block, gain_of, normalize
 from rlmath.model.layers.projection import StepWeights
 from rlmath.model.network import Network
 from rlmath.model.recomputation import Kept, activations_that_fit
@@ -55,11 +55,14 @@ class DecoderLayer(nn.Module):
         prefill: Prefill | None,
         recomputes_mixer: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        def mix(x: Tensor) -> Tensor:
-            return self.mixer(normalize(x, self.input_layernorm, self.dtype), packing, prefill)
+        def mix(x: Tensor) -> tuple[Tensor, Tensor]:
+            x, normed = enter_block(x, None, self.input_layernorm, self.dtype)
+            return x, self.mixer(normed, packing, prefill)
 
-        x = x + (_recomputed(mix, x) if recomputes_mixer else mix(x))
-        update, chosen = self.mlp(normalize(x, self.post_attention_layernorm, self.dtype), replayed)
+        x, update = _recomputed(mix, x) if recomputes_mixer else mix(x)
+        x, normed = enter_block(x, update, self.post_attention_layernorm, self.dtype)
+        del update
+        update, chosen = self.mlp(normed, replayed)
         return x + update, chosen
 
 

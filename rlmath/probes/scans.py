@@ -22,8 +22,8 @@ def delta_scan(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor,
         return kda_chunked(q, k, v, log_decay, beta, packing, want_state=False)[0]
     from fla.ops.kda import chunk_kda
 
-    # These are the kernels of `kda_chunked`, given a rectangle. Given offsets, fla keeps index tensors in a
-    # cache of four, and would free them under one cell's graph when other cells came.
+    # It gets a rectangle. Given offsets, fla keeps index tensors in a cache of four, and would free them
+    # under one cell's graph when other cells came.
     rows = (x.unflatten(0, (packing.count, packing.longest)) for x in (q, k, v, log_decay, beta))
     return chunk_kda(*rows, use_qk_l2norm_in_kernel=True, state_v_first=True)[0].flatten(0, 1)
 

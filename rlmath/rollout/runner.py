@@ -117,7 +117,7 @@ class Runner:
         where = Prefill(self.cache, self._send([p.slot for p in prefixes]), self._send(np.concatenate(cells)))
         # A rollout that is continued keeps its experts, which the learner will replay.
         routes = [p.begun.experts for p in prefixes if p.begun and p.begun.experts is not None]
-        replayed = torch.from_numpy(np.concatenate(routes)).to(self.device) if routes else None
+        replayed = send(np.concatenate(routes), self.device) if routes else None
         tokens = self._send(np.concatenate([prefix.tokens[:-1] for prefix in prefixes]))
         experts = network.prefill(tokens, Packing(lengths, self.device), where, replayed)
         for prefix, chosen in zip(prefixes, experts.cpu().split(lengths), strict=True):

@@ -14,7 +14,7 @@ KINDS = {
     "experts": r"GroupProblemShape|grouped|_project_kernel",
     "widening": r"_widen_kernel|_dequantize_kernel",
     "mixer_steps": r"_step_kernel|_merge_kernel",
-    "fla": r"chunk_|l2norm|recompute_w_u|kda_",
+    "kda": r"chunk_|l2norm|recompute_w_u|kda_",
     "attention": r"flash|sdpa|cudnn|fmha",
     "dense_products": r"nvjet|gemm|cublas|cutlass",
     "torch_elementwise": r"at::|at_cuda|Memcpy|Memset",

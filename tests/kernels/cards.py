@@ -25,6 +25,7 @@ from triton.runtime.autotuner import Autotuner
 
 from rlmath.kernels import backend, kda_chunk
 from rlmath.kernels.packing import Packing
+from rlmath.probes.scans import delta_scan
 
 # The name, the compute capability and the bytes of shared memory that a block may use.
 CARDS = {
@@ -75,14 +76,17 @@ def launches(card, version, observe=lambda kernel, args, kwargs: {}):
     triton.JITFunction.run = lambda kernel, *args, **kwargs: observe(kernel, args, kwargs)
     backend.use_tensor_cores = lambda *_: True
     for lengths, heads in BATCHES:
-        shape = (sum(lengths), heads, kda_chunk.FLA_DIM)
+        shape = (sum(lengths), heads, kda_chunk.KERNEL_DIM)
         q, k, v = (torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
         log_decay, beta = torch.empty(shape), torch.empty(shape[:2])
         for want_state in (True, False):
             output, _ = kda_chunk.kda_chunked(
-                q, k, v, log_decay, beta, Packing(lengths, q.device), want_state, are_unit=heads > 4
+                q, k, v, log_decay, beta, Packing(lengths, q.device), want_state
             )
         torch.autograd.grad(output, q, output)
+    # The probes, like Transformers, have fla normalise q and k.
+    output = delta_scan(q, k, v, log_decay, beta, Packing(lengths, q.device))
+    torch.autograd.grad(output, q, output)
     return seen
 
 

@@ -47,9 +47,10 @@ def experts_alone():
 
 
 def other_runs():
-    """What a 4-bit LoRA run on one GPU leaves out: other formats, fp32, split experts, more gradients."""
+    """What a 4-bit LoRA run on one GPU leaves out: other formats, fp32, split experts, Hopper's KDA."""
     from rlmath.kernels.fp8 import FP8, Matrices
     from rlmath.kernels.held_experts import held_step
+    from rlmath.kernels.kda_fused import FusedKDA
     from rlmath.kernels.logprobs import score_tokens
     from rlmath.kernels.packing import Packing
     from rlmath.kernels.routing import Rule
@@ -69,6 +70,13 @@ def other_runs():
     x, taps = empty(2, 4096, requires_grad=True), torch.empty(4096, 4, requires_grad=True)
     for unit_dim in (0, 128):
         short_conv(x, taps, Packing([2], x.device), unit_dim).sum().backward()
+    if torch.cuda.get_device_capability()[0] == 9:
+        q, log_decay = empty(2, 32, 128, requires_grad=True), torch.empty(2, 32, 128)
+        for want_state in (True, False):
+            output, _ = FusedKDA.apply(
+                q, q, q, log_decay, log_decay[..., 0], Packing([2], q.device), 1.0, want_state
+            )
+        output.sum().backward()
     score_tokens(x[:, :16], empty(8192, 16), torch.zeros(2).long(), 1.0).entropy.sum().backward()
 
 

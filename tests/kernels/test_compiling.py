@@ -34,9 +34,9 @@ def test_the_kernels_of_4_bit_experts_compile_within_shared_memory():
 def test_every_kernel_compiles_within_shared_memory(capability):
     launched = {
         (file.stem, kernel)
-        for file in Path(rlmath.kernels.__file__).parent.glob("*.py")
-        for kernel in re.findall(r"(\w+)\[\(", file.read_text())
-        if capability >= 89 or file.stem != "fp8"
+        for file in Path(rlmath.kernels.__file__).parent.rglob("*.py")
+        for kernel in re.findall(r"def (\w*_kernel)\(\n", file.read_text())
+        if (capability >= 89 or file.stem != "fp8") and (capability == 90 or file.parent.name != "kda_fused")
     }
     runs = [["--other-runs"], *(["--shape", shape] for shape in SHAPES)]
     assert set().union(*(compiled_within_shared_memory(*run, f"sm_{capability}") for run in runs)) == launched

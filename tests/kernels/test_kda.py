@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import json
 import os
@@ -6,12 +7,16 @@ import sys
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
+from rlmath.kernels import kda_chunk
 from rlmath.kernels.backend import FLA_CONFIGS, triton
 from rlmath.kernels.forget_gate import MIN_LOG_DECAY
 from rlmath.kernels.kda_chunk import kda_chunked
+from rlmath.kernels.kda_fused import FusedKDA, gradients
+from rlmath.kernels.kda_fused.checking import agrees_with
 from rlmath.kernels.packing import Packing
-from tests.helpers import needs_triton, relative_error
+from tests.helpers import KERNEL_DEVICE, needs_triton, relative_error
 from tests.kernels.oracles import recurrence
 from tests.runs import ROOT
 
@@ -20,9 +25,13 @@ def draw(shape, gates, dtype, device):
     torch.manual_seed(0)
     q, k, v = torch.randn(3, *shape).to(dtype)
     log_decay = -0.3 * torch.rand(shape)
+    beta = torch.rand(shape[:-1])
+    if gates == "alike":
+        # As in a run of one token: the hardest system to solve, and the least forgetting.
+        k, log_decay, beta = (k[:1] + 0.1 * k), log_decay / 1000, beta.round()
     if gates == "extreme":
         log_decay *= torch.tensor([0, 1e-6, 1, 1, 300, 1e6])[torch.randint(6, shape)]
-    return [x.to(device) for x in (q, k, v, log_decay, torch.rand(shape[:-1]))]
+    return [x.to(device) for x in (q, k, v, log_decay, beta)]
 
 
 def bounded(q, k, v, log_decay, *others, **options):
@@ -49,31 +58,68 @@ def check_chunked(lengths, heads, dim, gates, dtype, device, tolerance):
         assert relative_error(mine.grad, theirs.grad) < tolerance
 
 
-@pytest.mark.parametrize("gates", ["usual", "extreme"])
+@pytest.mark.parametrize("gates", ["usual", "extreme", "alike"])
 def test_packed_values_and_gradients_match_float64(gates, device):
     check_chunked([1, 37, 16, 5], 2, 16, gates, torch.float32, device, tolerance=2e-5)
 
 
+@needs_triton
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run the kernels for real")
+@pytest.mark.parametrize("gates", ["usual", "extreme", "alike"])
+def test_our_kernels_match_float64_in_the_interpreter(gates, monkeypatch):
+    monkeypatch.setattr(kda_chunk, "_gpu_kernel", lambda q: FusedKDA.apply)
+    check_chunked([1, 133, 64], 2, 24, gates, torch.float32, torch.device("cpu"), tolerance=2e-5)
+
+
+@needs_triton
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_kernel_that_was_compiled_wrongly_is_noticed_even_in_a_checkpointed_pass(
+    is_wrong, monkeypatch, caplog
+):
+    if is_wrong:
+        monkeypatch.setattr(gradients, "add_through_pairs", lambda *_: None)
+    (dtype, heads), verdicts = (torch.bfloat16, 4) if torch.cuda.is_available() else (torch.float32, 1), []
+    if KERNEL_DEVICE.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("our kernels are for Hopper")
+    check = functools.cache(agrees_with.__wrapped__)
+
+    def layer(x):
+        verdicts.append(check(kda_chunk._kda_chunked_torch, KERNEL_DEVICE, dtype, heads, 128))
+        return x.sin()
+
+    checkpoint(layer, torch.ones((), requires_grad=True), use_reentrant=False).backward()
+    assert verdicts == [not is_wrong] * 2
+    assert ("compiles rlmath's KDA kernels wrongly" in caplog.text) == is_wrong
+
+
+@pytest.fixture(params=["ours", "fla"])
+def gpu_kernels(request, monkeypatch):
+    """fla's are what a card gets when ours are found wrong."""
+    if request.param == "ours":
+        if torch.cuda.get_device_capability()[0] != 9:
+            pytest.skip("our kernels are for Hopper")
+        monkeypatch.setattr(kda_chunk, "kda_chunked_fla", lambda *_: pytest.fail("fla ran"))
+    else:
+        monkeypatch.setattr(kda_chunk, "agrees_with", lambda *_: False)
+    monkeypatch.setattr(
+        "triton.runtime.autotuner.Autotuner._bench", lambda *_, **__: pytest.fail("autotuned")
+    )
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("gates", ["usual", "extreme"])
+@pytest.mark.parametrize("gates", ["usual", "extreme", "alike"])
 @pytest.mark.parametrize(
     ("lengths", "dim"),
     [([1, 137, 64, 5], 128), ([3] * 260 + [70], 128), ([70, 5], 16)],
     ids=["few", "many", "narrow"],
 )
-def test_fla_matches_float64_and_never_autotunes(lengths, dim, gates, monkeypatch):
+def test_the_gpu_kernels_match_float64_and_never_autotune(lengths, dim, gates, gpu_kernels):
     """fla picks other kernels once a batch has many chunks."""
-    monkeypatch.setattr(
-        "triton.runtime.autotuner.Autotuner._bench", lambda *_, **__: pytest.fail("autotuned")
-    )
     check_chunked(lengths, 4, dim, gates, torch.bfloat16, torch.device("cuda"), tolerance=2e-2)
 
 
 @pytest.mark.gpu
-def test_fla_s_kernels_for_one_long_sequence_match_the_torch_path(monkeypatch):
-    monkeypatch.setattr(
-        "triton.runtime.autotuner.Autotuner._bench", lambda *_, **__: pytest.fail("autotuned")
-    )
+def test_the_gpu_kernels_for_one_long_sequence_match_the_torch_path(gpu_kernels):
     ours = [x.requires_grad_() for x in draw((6400, 32, 128), "usual", torch.bfloat16, "cuda")]
     # Too long for the float64 recurrence, which the fp32 path has been held to above.
     exact = [x.detach().float().requires_grad_() for x in ours]

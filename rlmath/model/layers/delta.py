@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlmath.kernels.kda_chunk import FLA_DIM, kda_chunked
+from rlmath.kernels.kda_chunk import KERNEL_DIM, kda_chunked
 from rlmath.kernels.kda_recurrence import JOURNAL_LENGTH
 from rlmath.kernels.kda_step import KDAMemory
 from rlmath.kernels.packing import Packing
@@ -52,7 +52,7 @@ class DeltaLayer(nn.Module):
     @property
     def activations(self) -> Activations:
         heads, dim = self.head_shape
-        return Activations(widest=3 * heads * dim, kept=30 * heads * max(FLA_DIM, dim))
+        return Activations(widest=3 * heads * dim, kept=30 * heads * max(KERNEL_DIM, dim))
 
     def convolve(self, projected: Sequence[Tensor], packing: Packing) -> list[Tensor]:
         """Gives q, k and v by head, the first two normalised."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rlmath.kernels.attention import causal_attention
+from rlmath.kernels.mla_heads import keys_and_values
 from rlmath.kernels.mla_step import mla_step
 from rlmath.kernels.packing import Packing
 from rlmath.model.cache import Cache, Memory, MixerStep, Part, Prefill, Rows
@@ -42,8 +43,7 @@ class MLA(nn.Module):
             prefill.cache.part("latents", self.cache_index).flatten(0, 1)[prefill.cells] = compressed
         latent, shared_key = compressed[:, : self.rank], compressed[:, None, self.rank :]
         expanded = project(latent, self.kv_b_proj).unflatten(1, (self.heads, -1))
-        own_key, v = expanded.split([self.key_dim, expanded.shape[-1] - self.key_dim], dim=-1)
-        k = torch.cat([own_key, shared_key.expand(-1, self.heads, -1)], dim=-1)
+        k, v = keys_and_values(expanded, shared_key, self.key_dim)
         output = causal_attention(q, k, v, self.scale, packing)
         if self.g_proj is not None:
             output = output * project(x, self.g_proj).sigmoid()[..., None]

@@ -6,13 +6,13 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rlmath.kernels.dense_swiglu import dense_swiglu
 from rlmath.kernels.experts import apply_experts
 from rlmath.kernels.experts_step import experts_step
 from rlmath.kernels.group_bias import group_bias
 from rlmath.kernels.held_experts import held_step
 from rlmath.kernels.router_product import multiply_terms, router_logits, router_terms
 from rlmath.kernels.routing import Rule, route
-from rlmath.kernels.swiglu_step import swiglu_step
 from rlmath.model.experts import matrices
 from rlmath.model.experts.format import stack_shape
 from rlmath.model.experts.split import SplitExperts
@@ -34,13 +34,13 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor, replayed: None = None) -> tuple[Tensor, None]:
         gate, up = project_each(x, [self.gate_proj], [self.up_proj])
-        return project(F.silu(gate) * up, self.down_proj), None
+        return project(dense_swiglu(gate, up), self.down_proj), None
 
     def make_step(self, fused: StepWeights) -> FeedForwardStep:
         widen, narrow = fused.fuse(self.gate_proj, self.up_proj), fused.fuse(self.down_proj)
 
         def step(x: Tensor) -> tuple[Tensor, None]:
-            return narrow(swiglu_step(*widen.split(x))), None
+            return narrow(dense_swiglu(*widen.split(x))), None
 
         return step
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlmath.kernels.rms_norm import rms_norm
+from rlmath.kernels.rms_norm import rms_norm, sum_and_norm
 from rlmath.model.layers.borrowing import borrow_parameters
 
 
@@ -25,3 +25,10 @@ def gain_of(norm: Any) -> Tensor:
 
 def normalize(x: Tensor, norm: Any, dtype: torch.dtype, gate: Tensor | None = None) -> Tensor:
     return rms_norm(x, gain_of(norm), gate, norm.variance_epsilon, dtype)
+
+
+def enter_block(
+    residual: Tensor, update: Tensor | None, norm: Any, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Adds the last block's update, if given. Returns the stream, and the next block's input."""
+    return sum_and_norm(residual, update, gain_of(norm), norm.variance_epsilon, dtype)

@@ -86,7 +86,7 @@ class Batcher:
         totals = max(1, len(counted)), max(1, sum(counted)), self.recipe.rollout.max_new_tokens
         pairs = []
         for micro in self.micro_batches(minibatch):
-            counts = torch.tensor([example.counts for example in micro.examples], device=self.device)
+            counts = send([example.counts for example in micro.examples], self.device)
             weights = token_weights(micro.lengths, average, *totals) * counts
             pairs.append((micro, weights.repeat_interleave(micro.lengths)))
         return pairs
