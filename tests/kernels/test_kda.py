@@ -27,10 +27,13 @@ def draw(shape, gates, dtype, device):
     log_decay = -0.3 * torch.rand(shape)
     beta = torch.rand(shape[:-1])
     if gates == "alike":
-        # As in a run of one token: the hardest system to solve, and the least forgetting.
-        k, log_decay, beta = (k[:1] + 0.1 * k), log_decay / 1000, beta.round()
+        # As when a model repeats one token: each write all but undoes the one before.
+        k, beta = k[:1] + 0.1 * k, 0.9 + 0.1 * beta
+    if gates in ("alike", "lasting"):
+        log_decay /= 1e4
     if gates == "extreme":
         log_decay *= torch.tensor([0, 1e-6, 1, 1, 300, 1e6])[torch.randint(6, shape)]
+        beta *= torch.tensor([0, 1e-7, 1, 1, 1])[torch.randint(5, beta.shape)]
     return [x.to(device) for x in (q, k, v, log_decay, beta)]
 
 
@@ -39,7 +42,12 @@ def bounded(q, k, v, log_decay, *others, **options):
     return kda_chunked(q, k, v, log_decay.clamp(min=MIN_LOG_DECAY), *others, **options)
 
 
-def check_chunked(lengths, heads, dim, gates, dtype, device, tolerance):
+def check_chunked(*case, tolerance):
+    assert errors_of(*case).max() < tolerance
+
+
+def errors_of(lengths, heads, dim, gates, dtype, device):
+    """Of the outputs, the last states and the five gradients."""
     ours = [x.requires_grad_() for x in draw((sum(lengths), heads, dim), gates, dtype, device)]
     output, states = bounded(*ours, Packing(lengths, device), want_state=True)
 
@@ -47,15 +55,14 @@ def check_chunked(lengths, heads, dim, gates, dtype, device, tolerance):
     empty = exact[0].new_zeros(heads, dim, dim)
     alone = [recurrence(*parts, empty) for parts in zip(*(x.split(lengths) for x in exact), strict=True)]
     expected = torch.cat([outputs for outputs, _ in alone])
-    assert relative_error(output, expected) < tolerance
-    assert relative_error(states, torch.stack([state for _, state in alone])) < tolerance
+    pairs = [(output, expected), (states, torch.stack([state for _, state in alone]))]
 
     output, _ = bounded(*ours, Packing(lengths, device), want_state=False)
     upstream = torch.randn_like(output)
     output.backward(upstream)
     expected.backward(upstream.double())
-    for mine, theirs in zip(ours, exact, strict=True):
-        assert relative_error(mine.grad, theirs.grad) < tolerance
+    pairs += [(mine.grad, theirs.grad) for mine, theirs in zip(ours, exact, strict=True)]
+    return torch.tensor([relative_error(*pair) for pair in pairs])
 
 
 @pytest.mark.parametrize("gates", ["usual", "extreme", "alike"])
@@ -107,7 +114,7 @@ def gpu_kernels(request, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("gates", ["usual", "extreme", "alike"])
+@pytest.mark.parametrize("gates", ["usual", "extreme"])
 @pytest.mark.parametrize(
     ("lengths", "dim"),
     [([1, 137, 64, 5], 128), ([3] * 260 + [70], 128), ([70, 5], 16)],
@@ -119,8 +126,18 @@ def test_the_gpu_kernels_match_float64_and_never_autotune(lengths, dim, gates, g
 
 
 @pytest.mark.gpu
-def test_the_gpu_kernels_for_one_long_sequence_match_the_torch_path(gpu_kernels):
-    ours = [x.requires_grad_() for x in draw((6400, 32, 128), "usual", torch.bfloat16, "cuda")]
+def test_where_bf16_does_worst_our_kernels_are_about_as_close_as_fla_s(monkeypatch):
+    case = [640], 4, 128, "alike", torch.bfloat16, torch.device("cuda")
+    ours = errors_of(*case)
+    monkeypatch.setattr(kda_chunk, "agrees_with", lambda *_: False)
+    assert (ours / errors_of(*case)).max() < 1.5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gates", ["usual", "lasting"])
+def test_the_gpu_kernels_for_one_long_sequence_match_the_torch_path(gates, gpu_kernels):
+    """With lasting gates, a rounding error that nothing corrects would grow along the sequence."""
+    ours = [x.requires_grad_() for x in draw((6400, 32, 128), gates, torch.bfloat16, "cuda")]
     # Too long for the float64 recurrence, which the fp32 path has been held to above.
     exact = [x.detach().float().requires_grad_() for x in ours]
     output, expected = (kda_chunked(*x, Packing([6400], ours[0].device), False)[0] for x in (ours, exact))

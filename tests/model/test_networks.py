@@ -68,7 +68,7 @@ def test_packed_logprobs_and_gradients_match_the_stock_model(variant, lora, chec
 @needs_triton
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run the kernels for real")
 def test_gradients_match_the_stock_model_through_the_triton_kernels(monkeypatch):
-    for kernel in ("rms_norm", "forget_gate", "short_conv", "swiglu", "pairs"):
+    for kernel in ("rms_norm", "forget_gate", "short_conv", "swiglu", "dense_swiglu", "pairs"):
         monkeypatch.setattr(f"rlmath.kernels.{kernel}.use_triton", lambda device: True)
     policy, examples = make_policy(), random_examples((2, 3), (3, 1))
     stock = oracle(policy)

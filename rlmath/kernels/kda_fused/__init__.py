@@ -3,8 +3,7 @@
 Take one head, and a chunk that starts from the state S. Let `keys` and `reads` be the products of each k and
 each q with the chunk's earlier keys, decayed over the tokens between. Then
 
-    errors      = (I + keys diag(beta))^-1 (v - k_since S)
-    corrections = beta errors
+    corrections = (I + diag(beta) keys)^-1 diag(beta) (v - k_since S)
     output      = q_since S + reads corrections
     next S      = diag(total) S + k_until^T corrections
 
@@ -19,6 +18,9 @@ from torch import Tensor
 
 from rlmath.kernels.kda_fused import across, gradients, within
 from rlmath.kernels.packing import Packing
+
+# Beta's gradient is found by dividing by its square. A token that writes this little changes nothing.
+LEAST_BETA = 1e-9
 
 
 class FusedKDA(torch.autograd.Function):
@@ -36,13 +38,13 @@ class FusedKDA(torch.autograd.Function):
         scale: float,
         want_state: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        q, k, v, log_decay, beta = (x.contiguous() for x in (q, k, v, log_decay, beta))
+        q, k, v, log_decay, beta = (x.contiguous() for x in (q, k, v, log_decay, beta.clamp(min=LEAST_BETA)))
         ctx.chunks, ctx.scale = packing.chunks, scale
         faded = within.fade(q, k, log_decay, ctx.chunks, scale)
         pairs = within.pair(q, k, log_decay, beta, ctx.chunks, scale)
-        errors = torch.empty_like(v) if any(ctx.needs_input_grad) else None
-        output, last = across.outputs(faded, pairs, v, beta, ctx.chunks, errors, want_state)
-        ctx.save_for_backward(q, k, log_decay, beta, errors, *pairs)
+        corrections = torch.empty_like(v) if any(ctx.needs_input_grad) else None
+        output, last = across.outputs(faded, pairs, v, beta, ctx.chunks, corrections, want_state)
+        ctx.save_for_backward(q, k, log_decay, beta, corrections, *pairs)
         ctx.set_materialize_grads(False)
         if last is not None:
             ctx.mark_non_differentiable(last)
@@ -50,15 +52,15 @@ class FusedKDA(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
-        (q, k, log_decay, beta, errors, *pairs), grad = ctx.saved_tensors, grad.contiguous()
+        (q, k, log_decay, beta, corrections, *pairs), grad = ctx.saved_tensors, grad.contiguous()
         faded = within.fade(q, k, log_decay, ctx.chunks, ctx.scale)
-        states = across.states(faded, errors, beta, ctx.chunks)
-        grad_v, *carried = across.gradients(faded, within.Pairs(*pairs), grad, beta, ctx.chunks)
+        states = across.states(faded, corrections, ctx.chunks)
+        grad_v, grad_states = across.gradients(faded, within.Pairs(*pairs), grad, beta, ctx.chunks)
         del faded
         grad_q, grad_k, grad_log_decay, grad_beta, *grad_pairs = gradients.through_states(
-            (q, k, log_decay, beta), (errors, states), (grad, *carried), ctx.chunks, ctx.scale
+            (q, k, log_decay, beta), (corrections, states), (grad, grad_v, grad_states), ctx.chunks, ctx.scale
         )
         gradients.add_through_pairs(
-            (q, k, log_decay), (*grad_pairs,), (grad_q, grad_k, grad_log_decay), ctx.chunks
+            (q, k, log_decay), grad_pairs, (grad_q, grad_k, grad_log_decay), ctx.chunks
         )
         return grad_q, grad_k, grad_v, grad_log_decay, grad_beta, None, None, None

@@ -24,29 +24,32 @@ def outputs(
     v: Tensor,
     beta: Tensor,
     chunks: Chunks,
-    errors: Tensor | None,
+    corrections: Tensor | None,
     want_state: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """Also fills `errors`."""
+    """Also fills `corrections`."""
     _, heads, dim = v.shape
     output = torch.empty_like(v)
     last = faded.total.new_empty(chunks.sequences, heads, dim, dim) if want_state else None
-    _launch(_kda_outputs_kernel, OUTPUTS, v, chunks, *faded, *pairs, beta, v, output, errors, last)
+    _launch(_kda_outputs_kernel, OUTPUTS, v, chunks, *faded, *pairs, beta, v, output, corrections, last)
     return output, last
 
 
-def states(faded: Faded, errors: Tensor, beta: Tensor, chunks: Chunks) -> Tensor:
-    """[chunks, heads, value, key]: the state that each chunk starts from."""
-    found = errors.new_empty(*faded.total.shape, errors.shape[-1])
-    _launch(_kda_states_kernel, STATES, errors, chunks, faded.k_until, faded.total, beta, errors, found)
+def states(faded: Faded, corrections: Tensor, chunks: Chunks) -> Tensor:
+    """[chunks, heads, value, key]: the state that each chunk starts from.
+
+    No feedback damps an error here, so these must be the very corrections that `outputs` multiplied by.
+    """
+    found = corrections.new_empty(*faded.total.shape, corrections.shape[-1])
+    _launch(_kda_states_kernel, STATES, corrections, chunks, faded.k_until, faded.total, corrections, found)
     return found
 
 
 def gradients(
     faded: Faded, pairs: Pairs, grad: Tensor, beta: Tensor, chunks: Chunks
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Those of v, of the corrections, and of the state that each chunk ends with."""
-    found = torch.empty_like(grad), torch.empty_like(grad), grad.new_empty(*faded.total.shape, grad.shape[-1])
+) -> tuple[Tensor, Tensor]:
+    """Those of v, and of the state that each chunk ends with."""
+    found = torch.empty_like(grad), grad.new_empty(*faded.total.shape, grad.shape[-1])
     _launch(_kda_gradients_kernel, GRADIENTS, grad, chunks, *faded, *pairs, beta, grad, *found)
     return found
 
@@ -90,7 +93,7 @@ def _kda_outputs_kernel(
     betas: tl.tensor,
     values: tl.tensor,
     outputs: tl.tensor,
-    errors: tl.tensor,
+    corrections: tl.tensor,
     last: tl.tensor,
     offsets: tl.tensor,
     firsts: tl.tensor,
@@ -109,14 +112,15 @@ def _kda_outputs_kernel(
         error = tl.load(values + first * DIM + cells, exists[None, :], other=0.0).to(tl.float32)
         error -= tl.dot(seen, _rows(k_since, first, exists, HEADS, DIM).T)
         output = tl.dot(seen, _rows(q_since, first, exists, HEADS, DIM).T)
-        error = tl.dot((error * beta).to(narrow), _rows(inverse, first, exists, HEADS, CHUNK).T, error)
-        correction = (error * beta).to(narrow)
+        correction = tl.dot((error * beta).to(narrow), _rows(inverse, first, exists, HEADS, CHUNK).T).to(
+            narrow
+        )
         output = tl.dot(correction, _rows(reads, first, exists, HEADS, CHUNK).T, output)
         state *= tl.load(totals + ((first_chunk + chunk) * HEADS + head) * DIM + key)
         state = tl.dot(correction, _rows(k_until, first, exists, HEADS, DIM), state)
         tl.store(outputs + first * DIM + cells, output, exists[None, :])
-        if errors is not None:
-            tl.store(errors + first * DIM + cells, error, exists[None, :])
+        if corrections is not None:
+            tl.store(corrections + first * DIM + cells, correction, exists[None, :])
     if last is not None:
         place = tl.program_id(0).to(tl.int64) // (DIM // BLOCK)
         tl.store(last + place * DIM * DIM + (value * DIM + key), state)
@@ -126,8 +130,7 @@ def _kda_outputs_kernel(
 def _kda_states_kernel(
     k_until: tl.tensor,
     totals: tl.tensor,
-    betas: tl.tensor,
-    errors: tl.tensor,
+    corrections: tl.tensor,
     states: tl.tensor,
     offsets: tl.tensor,
     firsts: tl.tensor,
@@ -143,10 +146,9 @@ def _kda_states_kernel(
         first, exists = (start + chunk * CHUNK) * HEADS + head, token < length - chunk * CHUNK
         place = (first_chunk + chunk) * HEADS + head
         tl.store(states + place * DIM * DIM + (value * DIM + key), state)
-        beta = tl.load(betas + first + token * HEADS, exists, other=0.0)[None, :]
-        error = tl.load(errors + first * DIM + cells, exists[None, :], other=0.0)
+        correction = tl.load(corrections + first * DIM + cells, exists[None, :], other=0.0)
         state *= tl.load(totals + place * DIM + key)
-        state = tl.dot((error * beta).to(error.dtype), _rows(k_until, first, exists, HEADS, DIM), state)
+        state = tl.dot(correction, _rows(k_until, first, exists, HEADS, DIM), state)
 
 
 @triton.jit()
@@ -160,7 +162,6 @@ def _kda_gradients_kernel(
     betas: tl.tensor,
     grad_outputs: tl.tensor,
     grad_values: tl.tensor,
-    grad_corrections: tl.tensor,
     grad_states: tl.tensor,
     offsets: tl.tensor,
     firsts: tl.tensor,
@@ -184,12 +185,8 @@ def _kda_gradients_kernel(
         output = tl.load(grad_outputs + first * DIM + cells, exists[None, :], other=0.0)
         correction = tl.dot(seen, _rows(k_until, first, exists, HEADS, DIM).T)
         correction = tl.dot(output, _rows(reads, first, exists, HEADS, CHUNK), correction)
-        correction = tl.dot(
-            (correction * beta).to(narrow), _rows(inverse, first, exists, HEADS, CHUNK), correction
-        )
-        v = (correction * beta).to(narrow)
+        v = (tl.dot(correction.to(narrow), _rows(inverse, first, exists, HEADS, CHUNK)) * beta).to(narrow)
         state *= tl.load(totals + place * DIM + key)
         state = tl.dot(output, _rows(q_since, first, exists, HEADS, DIM), state)
         state = tl.dot(-v, _rows(k_since, first, exists, HEADS, DIM), state)
-        tl.store(grad_corrections + first * DIM + cells, correction, exists[None, :])
         tl.store(grad_values + first * DIM + cells, v, exists[None, :])

@@ -21,8 +21,11 @@ def through_states(
     chunks: Chunks,
     scale: float,
 ) -> list[Tensor]:
-    """Takes q, k, the log-decay and beta; the errors and states; and the gradients of the output, corrections
-    and states. Gives the four inputs' gradients so far, and those of `reads` and `keys`."""
+    """Gives the inputs' gradients so far, and then those of `reads` and `keys`.
+
+    `inputs` are q, k, the log-decay and beta. `made` are the corrections and the states, and `grads` are the
+    gradients of the output, of v and of the states.
+    """
     q = inputs[0]
     tokens, heads, dim = q.shape
     found = [
@@ -40,7 +43,7 @@ def through_states(
 
 
 def add_through_pairs(
-    inputs: tuple[Tensor, ...], grad_pairs: tuple[Tensor, ...], grads: tuple[Tensor, ...], chunks: Chunks
+    inputs: tuple[Tensor, ...], grad_pairs: list[Tensor], grads: tuple[Tensor, ...], chunks: Chunks
 ) -> None:
     """`inputs` and `grads` are q, k and the log-decay, and theirs."""
     q = inputs[0]
@@ -61,10 +64,10 @@ def _kda_through_states_kernel(
     keys: tl.tensor,
     log_decays: tl.tensor,
     betas: tl.tensor,
-    errors: tl.tensor,
+    corrections: tl.tensor,
     states: tl.tensor,
     grad_outputs: tl.tensor,
-    grad_corrections: tl.tensor,
+    grad_values: tl.tensor,
     grad_states: tl.tensor,
     grad_queries: tl.tensor,
     grad_keys: tl.tensor,
@@ -88,20 +91,20 @@ def _kda_through_states_kernel(
     first, rows, exists = rows_of(bounds, place // HEADS, place % HEADS, HEADS, CHUNK)
     token, value, inside = tl.arange(0, CHUNK), tl.arange(0, DIM), exists[:, None]
     whole = first * DIM + (rows[:, None] * DIM + value[None, :])
-    beta = tl.load(betas + first + rows, exists, other=0.0)
-    error = tl.load(errors + whole, inside, other=0.0)
+    beta = tl.load(betas + first + rows, exists, other=1.0)
+    correction = tl.load(corrections + whole, inside, other=0.0)
     grad_output = tl.load(grad_outputs + whole, inside, other=0.0)
-    grad_correction = tl.load(grad_corrections + whole, inside, other=0.0)
+    grad_v = tl.load(grad_values + whole, inside, other=0.0)
 
     # Each pair's gradient stands on both sides of the diagonal, so that one product serves both its tokens.
     pairs = first * CHUNK + (rows[:, None] * CHUNK + token[None, :])
     is_seen, is_self = token[:, None] >= token[None, :], token[:, None] == token[None, :]
-    below, above = tl.dot(grad_output, error.T) * beta[None, :], tl.dot(error, grad_output.T) * beta[:, None]
+    below, above = tl.dot(grad_output, correction.T), tl.dot(correction, grad_output.T)
     grad_self = tl.sum(tl.where(is_self, below, 0), 1, keep_dims=True) * scale
     tl.store(grad_by_query + pairs, tl.where(is_seen, below, above) * scale, inside)
-    below, above = tl.dot(grad_correction, error.T), tl.dot(error, grad_correction.T)
-    tl.store(grad_betas + first + rows, tl.sum(tl.where(is_self, below, 0), 1), exists)
-    tl.store(grad_by_key + pairs, tl.where(is_seen, below, above) * -beta[:, None] * beta[None, :], inside)
+    below, above = tl.dot(grad_v, correction.T), tl.dot(correction, grad_v.T)
+    tl.store(grad_betas + first + rows, tl.sum(tl.where(is_self, below, 0), 1) / beta / beta, exists)
+    tl.store(grad_by_key + pairs, -tl.where(is_seen, below, above), inside)
 
     for offset in tl.range(0, DIM, BLOCK, disable_licm=True):
         channel = offset + tl.arange(0, BLOCK)[None, :]
@@ -117,9 +120,9 @@ def _kda_through_states_kernel(
         since = decay(table, LEVELS + 1, logs)
         grad_q = tl.dot(grad_output, state) * since * scale
         tl.store(grad_queries + cells, grad_q + grad_self * k, inside)
-        grad_k = tl.dot(grad_correction, state) * since * -beta[:, None]
+        grad_k = -tl.dot(grad_v, state) * since
         grad_logs = tl.dot(span(grad_table, LEVELS + 1, CHUNK).T, (q * grad_q + k * grad_k).to(narrow))
-        onward = tl.dot(error, grad_state) * decay(table, LEVELS, logs) * beta[:, None]
+        onward = tl.dot(correction, grad_state) * decay(table, LEVELS, logs)
         tl.store(grad_keys + cells, grad_k + onward + grad_self * q, inside)
         grad_logs = tl.dot(span(grad_table, LEVELS, CHUNK).T, (k * onward).to(narrow), grad_logs)
         tl.store(grad_log_decays + cells, grad_logs + grad_total, inside)

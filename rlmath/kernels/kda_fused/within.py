@@ -28,7 +28,7 @@ class Pairs(NamedTuple):
 
     reads: Tensor
     inverse: Tensor
-    """N, for which (I + keys diag(beta))^-1 is I + N diag(beta). No gradient then divides by beta."""
+    """Of I + diag(beta) keys."""
 
 
 def fade(q: Tensor, k: Tensor, log_decay: Tensor, chunks: Chunks, scale: float) -> Faded:
@@ -129,10 +129,14 @@ def _kda_pair_kernel(
 
 @triton.jit()
 def _invert(keys: tl.tensor, beta: tl.tensor, DTYPE: tl.constexpr, LEVELS: tl.constexpr) -> tl.tensor:
-    """Each level joins the inverses of two halves. No entry exceeds 1, so fp16 is as good here as TF32."""
+    """Each level joins the inverses of two halves. No entry exceeds 1, so fp16 is as good here as TF32.
+
+    Until the end, `inverse` lacks the identity and its rows' betas, which fp16 might lose.
+    """
     inverse = tl.where(meet_at(0, keys.shape[0]), -keys, 0)
     for level in tl.static_range(1, LEVELS):
         between = tl.where(meet_at(level, keys.shape[0]), keys, 0)
         between = tl.dot((inverse * beta[None, :]).to(DTYPE), between.to(DTYPE), between)
         inverse -= tl.dot(between.to(DTYPE), (beta[:, None] * inverse).to(DTYPE), between)
-    return inverse
+    token = tl.arange(0, keys.shape[0])
+    return tl.where(token[:, None] == token[None, :], 1, beta[:, None] * inverse)
