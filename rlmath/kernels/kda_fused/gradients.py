@@ -7,11 +7,13 @@ from torch import Tensor
 
 from rlmath.kernels.backend import tl, triton
 from rlmath.kernels.kda_fused import spans
-from rlmath.kernels.kda_fused.spans import LEVELS, base_two, decay, meet_at, rows_of, span
+from rlmath.kernels.kda_fused.spans import LEVELS, base_two, decay, rows_of, span
 from rlmath.kernels.packing import CHUNK, Chunks
 
 THROUGH_STATES = {"BLOCK": 64, "num_warps": 4, "num_stages": 1}
-THROUGH_PAIRS = {"BLOCK": 32, "num_warps": 4, "num_stages": 2}
+# Wider tiles spill. With one stage, tiles of two widths take turns at one address in shared memory, and the
+# assembler of CUDA 12.8 then gets the kernel wrong.
+THROUGH_PAIRS = {"BLOCK": 32, "num_warps": 4, "num_stages": 3}
 
 
 def through_states(
@@ -147,8 +149,6 @@ def _kda_through_pairs_kernel(
     CHUNK: tl.constexpr,
     LEVELS: tl.constexpr,
     BLOCK: tl.constexpr,
-    TABLE: tl.constexpr = False,
-    ATOMIC: tl.constexpr = False,
 ) -> None:
     """A program serves some channels of one head of one chunk."""
     place = tl.program_id(0) // (DIM // BLOCK)
@@ -166,8 +166,7 @@ def _kda_through_pairs_kernel(
     zeros = tl.zeros([CHUNK, BLOCK], tl.float32)
     grad_q, grad_k, grad_logs = zeros, zeros, zeros
     for level in range(LEVELS):
-        fading = decay(table, level, logs)
-        meet = span(meetings, level, CHUNK) if TABLE else meet_at(level, CHUNK).to(narrow)
+        fading, meet = decay(table, level, logs), span(meetings, level, CHUNK)
         # In `reads`, a block's later half takes part with its queries, and its earlier half with its keys.
         later, key = (token[:, None] >> level) & 1, k * fading
         either = tl.where(later == 1, q * fading, key)
@@ -180,14 +179,7 @@ def _kda_through_pairs_kernel(
         grad_span = (either * grad_either + key * grad_key).to(narrow)
         grad_logs = tl.dot(span(grad_table, level, CHUNK).T, grad_span, grad_logs)
 
-    _add(grad_queries + cells, grad_q, inside, ATOMIC)
-    _add(grad_keys + cells, grad_k, inside, ATOMIC)
-    _add(grad_log_decays + cells, grad_logs, inside, ATOMIC)
-
-
-@triton.jit()
-def _add(cells: tl.tensor, more: tl.tensor, inside: tl.tensor, ATOMIC: tl.constexpr) -> None:
-    if ATOMIC:
-        tl.atomic_add(cells, more.to(cells.dtype.element_ty), inside, sem="relaxed")
-    else:
-        tl.store(cells, tl.load(cells, inside) + more, inside)
+    # No other program adds to these cells. An atomic spares this one the wait for a load.
+    tl.atomic_add(grad_queries + cells, grad_q.to(narrow), inside, sem="relaxed")
+    tl.atomic_add(grad_keys + cells, grad_k.to(narrow), inside, sem="relaxed")
+    tl.atomic_add(grad_log_decays + cells, grad_logs, inside, sem="relaxed")
