@@ -138,13 +138,14 @@ def test_where_bf16_does_worst_our_kernels_are_about_as_close_as_fla_s(monkeypat
 def test_the_gpu_kernels_for_one_long_sequence_match_the_torch_path(gates, gpu_kernels):
     """With lasting gates, a rounding error that nothing corrects would grow along the sequence."""
     ours = [x.requires_grad_() for x in draw((6400, 32, 128), gates, torch.bfloat16, "cuda")]
-    # Too long for the float64 recurrence, which the fp32 path has been held to above.
-    exact = [x.detach().float().requires_grad_() for x in ours]
-    output, expected = (kda_chunked(*x, Packing([6400], ours[0].device), False)[0] for x in (ours, exact))
-    upstream = torch.randn_like(output)
-    output.backward(upstream)
-    expected.backward(upstream.float())
-    assert relative_error(output, expected) < 2e-2
+    packing, exact = Packing([6400], ours[0].device), [x.detach().float().requires_grad_() for x in ours]
+    output, _ = kda_chunked(*ours, packing, False)
+    output.backward(upstream := torch.randn_like(output))
+    # Too long for the float64 recurrence, which the fp32 path has been held to. That keeps 1 GiB a head.
+    for heads in (slice(first, first + 8) for first in range(0, 32, 8)):
+        expected, _ = kda_chunked(*(x[:, heads] for x in exact), packing, False)
+        expected.backward(upstream[:, heads].float())
+        assert relative_error(output[:, heads], expected) < 2e-2
     for mine, theirs in zip(ours, exact, strict=True):
         assert relative_error(mine.grad, theirs.grad) < 2e-2
 
