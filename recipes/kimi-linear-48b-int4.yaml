@@ -17,7 +17,7 @@ data:
   drop_long_prompts: true
 
 rollout:
-  # Memory holds about this many rollouts at once.
+  # Memory holds about a hundred rollouts at once.
   prompts: 16
   samples: 8
   max_new_tokens: 8192

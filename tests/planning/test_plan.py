@@ -98,14 +98,15 @@ def test_the_peak_is_near_that_measured(large, card, part, overrides):
 @pytest.mark.parametrize(
     ("card", "part"),
     [
-        *(("h200", part) for part in ("long", "short", "short-sync")),
-        *(("h100", part) for part in ("short fp8", "short-sync fp8")),
+        *(("h200", part) for part in ("long", "short", "short-sync", "wide int4")),
+        *(("h100", part) for part in ("short fp8", "short-sync fp8", "wide int4")),
     ],
 )
 def test_speeds_on_uneven_lengths_are_near_those_measured(large, card, part):
     (row,), cap = MEASURED[NAMES[card]][part]["rows"], 8192 if part == "long" else 2048
     overrides = [f"rollout={{max_new_tokens: {cap}, max_lag: {row['max_lag']}}}", *[FP8] * ("fp8" in part)]
     overrides.append(f"learner.micro_batch_tokens={row['micro_batch_tokens']}")
+    overrides += ["model.experts=int4", "rollout.max_batch=768"] * (part == "wide int4")
     plan = make_plan(large, overrides, CARDS[card], 1)
     typical, tokens = plan.times[1], 256 * plan.times[1].mean_tokens
     if row["max_lag"]:
