@@ -1,6 +1,6 @@
 """Checks the kernels as they were compiled here.
 
-Before CUDA 13.3, NVIDIA's assembler gets some kernels for Hopper's tensor cores wrong, without a word. Which
+The assemblers that Triton has shipped get some kernels for Hopper's tensor cores wrong, without a word. Which
 ones depends on their tiles and on Triton's version, and we cannot run every version that a user may have.
 """
 
