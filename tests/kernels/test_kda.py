@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from rlmath.kernels import kda_chunk
 from rlmath.kernels.backend import FLA_CONFIGS, triton
 from rlmath.kernels.forget_gate import MIN_LOG_DECAY
-from rlmath.kernels.kda_chunk import kda_chunked
+from rlmath.kernels.kda_chunk import kda_chunked, kda_chunked_fla
 from rlmath.kernels.kda_fused import FusedKDA, gradients
 from rlmath.kernels.kda_fused.checking import agrees_with
 from rlmath.kernels.packing import Packing
@@ -126,10 +126,11 @@ def test_the_gpu_kernels_match_float64_and_never_autotune(lengths, dim, gates, g
 
 
 @pytest.mark.gpu
-def test_where_bf16_does_worst_our_kernels_are_about_as_close_as_fla_s(monkeypatch):
+@pytest.mark.parametrize("gpu_kernels", ["ours"], indirect=True)
+def test_where_bf16_does_worst_our_kernels_are_about_as_close_as_fla_s(gpu_kernels, monkeypatch):
     case = [640], 4, 128, "alike", torch.bfloat16, torch.device("cuda")
     ours = errors_of(*case)
-    monkeypatch.setattr(kda_chunk, "agrees_with", lambda *_: False)
+    monkeypatch.setattr(kda_chunk, "_gpu_kernel", lambda q: kda_chunked_fla)
     assert (ours / errors_of(*case)).max() < 1.5
 
 
