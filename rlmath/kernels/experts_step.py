@@ -33,17 +33,18 @@ def choose_tiling(pairs_per_expert: float, gated: bool, matrices: Stored, input_
         # Widening takes registers, and more programs at once count for more than a second read.
         pairs = (16, 16) if pairs_per_expert <= 13 else (32, 64) if gated else (32, 32)
         return ExpertTiling(*pairs, 64, 128, warps=4, stages=3)
-    return ExpertTiling(16, 64, 64, 128, warps=4, stages=4)
+    few_pairs, stages = (16, 4) if pairs_per_expert <= 13 else (32, 3)
+    return ExpertTiling(few_pairs, 64, 64, 128, warps=4, stages=stages)
 
 
 def experts_step(
-    x: Tensor, logits: Tensor, bias: Tensor, rule: Rule, gate_up: Stored, down: Stored, shared: Tensor
+    x: Tensor, logits: Tensor, bias: Tensor | None, rule: Rule, gate_up: Stored, down: Stored, shared: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Returns the routed experts' output plus `shared`, and the experts chosen."""
+    """logits: [tokens, terms, experts]. Returns the routed output plus `shared`, and the experts chosen."""
     if use_triton(x.device):
         routes = route_triton(logits, bias, rule)
         return experts_step_triton(x, routes, gate_up, down, shared), routes.chosen
-    chosen, weights = route(logits, bias, rule)
+    chosen, weights = route(logits.sum(1), bias, rule)
     return apply_experts(x, chosen, weights, gate_up, down) + shared, chosen
 
 

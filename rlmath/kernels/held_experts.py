@@ -29,7 +29,7 @@ def apply_held(
 def held_step(
     x: Tensor,
     logits: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     rule: Rule,
     held: range,
     gate_up: Stored,
@@ -40,7 +40,7 @@ def held_step(
     if use_triton(x.device):
         routes = route_triton(logits, bias, rule)
         return held_step_triton(x, routes, held, gate_up, down, shared), routes.chosen
-    chosen, weights = route(logits, bias, rule)
+    chosen, weights = route(logits.sum(1), bias, rule)
     return apply_held(x, chosen, weights, held, gate_up, down) + shared, chosen
 
 

@@ -27,8 +27,8 @@ def router_terms(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def multiply_terms(x: Tensor, terms: Tensor) -> Tensor:
-    products = matmul_fp32(x, terms.flatten(0, 1).T)
-    return products if len(terms) == 1 else products.unflatten(1, terms.shape[:2]).sum(1)
+    """[tokens, terms, experts], whose sum over the terms is the logits."""
+    return matmul_fp32(x, terms.flatten(0, 1).T).unflatten(1, terms.shape[:2])
 
 
 def split_exactly(weight: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ class SplitProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return multiply_terms(x, split_exactly(weight))
+        return multiply_terms(x, split_exactly(weight)).sum(1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:

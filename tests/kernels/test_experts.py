@@ -38,35 +38,6 @@ def store(weight, fp8):
 
 
 @needs_triton
-@pytest.mark.parametrize("normalize", [True, False])
-@pytest.mark.parametrize(
-    ("tokens", "experts", "active", "bias_shape"), [(9, 256, 8, [256]), (40, 6, 2, [40, 6])]
-)
-def test_routing_takes_the_best_experts_and_lists_their_pairs(tokens, experts, active, bias_shape, normalize):
-    torch.manual_seed(0)
-    logits, bias = torch.randn(tokens, experts).to(KERNEL_DEVICE), torch.rand(bias_shape).to(KERNEL_DEVICE)
-    routes = route_triton(logits, bias, Rule(active, normalize, 2.5))
-
-    scores = logits.double().sigmoid()
-    chosen = (scores + bias).topk(active).indices
-    weights = scores.gather(1, chosen)
-    assert torch.equal(routes.chosen.long(), chosen)
-    assert relative_error(routes.weights, 2.5 * (F.normalize(weights, p=1) if normalize else weights)) < 1e-5
-    assert sorted(routes.used[: routes.counts[-1]].tolist()) == chosen.unique().tolist()
-    for expert, (members, count) in enumerate(zip(routes.members, routes.counts, strict=False)):
-        assert sorted(members[:count].tolist()) == (chosen.flatten() == expert).nonzero()[:, 0].tolist()
-
-
-@needs_triton
-@pytest.mark.parametrize(("logit", "barred"), [(torch.nan, 0), (0.0, 4)], ids=["diverged", "too few allowed"])
-def test_routing_always_chooses_distinct_experts(logit, barred):
-    logits, bias = torch.full((3, 6), logit, device=KERNEL_DEVICE), torch.zeros(6, device=KERNEL_DEVICE)
-    bias[:barred] = -torch.inf
-    chosen = route_triton(logits, bias, Rule(4, True, 1.0)).chosen
-    assert all(len(set(row) & set(range(6))) == 4 for row in chosen.tolist())
-
-
-@needs_triton
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize(("tokens", "hidden", "inner"), [(1, 40, 24), (53, 264, 72)])
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)

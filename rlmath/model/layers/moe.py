@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from rlmath.kernels.dense_swiglu import dense_swiglu
 from rlmath.kernels.experts import apply_experts
 from rlmath.kernels.experts_step import experts_step
-from rlmath.kernels.group_bias import group_bias
 from rlmath.kernels.held_experts import held_step
 from rlmath.kernels.router_product import multiply_terms, router_logits, router_terms
 from rlmath.kernels.routing import Rule, route
@@ -62,7 +61,7 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor, replayed: Tensor | None) -> tuple[Tensor, Tensor]:
         logits = router_logits(x, self.gate.weight)
-        chosen, weights = route(logits, self._bias(logits), self.rule, replayed)
+        chosen, weights = route(logits, self._bias, self.rule, replayed)
         # The routed experts go last: recomputing the layer then stops short of their second product.
         return self._shared(x) + self._routed(x, chosen, weights), chosen
 
@@ -72,7 +71,7 @@ class MoE(nn.Module):
 
         def step(x: Tensor) -> tuple[Tensor, Tensor]:
             logits = multiply_terms(x, terms)
-            return experts_step(x, logits, self._bias(logits), self.rule, gate_up, down, shared(x))
+            return experts_step(x, logits, self._bias, self.rule, gate_up, down, shared(x))
 
         def step_among_peers(x: Tensor) -> tuple[Tensor, Tensor]:
             """Every peer routes all the tokens, which is quicker than sending their routes too."""
@@ -80,9 +79,7 @@ class MoE(nn.Module):
             tokens, own = peers.gather(x), peers.share(peers.size * len(x))
             logits = multiply_terms(tokens, terms)
             extra = F.pad(shared(x), (0, 0, own.start, len(tokens) - own.stop))
-            parts, chosen = held_step(
-                tokens, logits, self._bias(logits), self.rule, held, gate_up, down, extra
-            )
+            parts, chosen = held_step(tokens, logits, self._bias, self.rule, held, gate_up, down, extra)
             return peers.sum_back(parts), chosen[own.start : own.stop]
 
         return step_among_peers if isinstance(self.experts, SplitExperts) else step
@@ -92,9 +89,9 @@ class MoE(nn.Module):
             return self.experts(x, chosen, weights)
         return apply_experts(x, chosen, weights, *matrices(self.experts))
 
-    def _bias(self, logits: Tensor) -> Tensor:
-        """What is added to the scores for the choice alone."""
-        raise NotImplementedError
+    @property
+    def _bias(self) -> Tensor | None:
+        return None
 
     def _shared(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -110,9 +107,6 @@ class SoftmaxMoE(MoE):
         super().__init__(stock, Rule(stock.gate.top_k, normalize=True, scale=1.0, is_softmax=True))
         self.shared_expert, self.shared_expert_gate = MLP(stock.shared_expert), stock.shared_expert_gate
 
-    def _bias(self, logits: Tensor) -> Tensor:
-        return logits.new_zeros(logits.shape[1])
-
     def _shared(self, x: Tensor) -> Tensor:
         return self.shared_expert(x)[0] * project(x, self.shared_expert_gate).sigmoid()
 
@@ -122,11 +116,12 @@ class SoftmaxMoE(MoE):
 
 
 class SigmoidMoE(MoE):
-    """Each expert is scored alone. A bias balances their load, and may bar whole groups of them."""
+    """Each expert is scored alone. A bias balances their load, and a token may be held to some groups."""
 
     def __init__(self, stock: Any) -> None:
         gate = stock.gate
-        super().__init__(stock, Rule(gate.top_k, gate.norm_topk_prob, gate.routed_scaling_factor))
+        rule = Rule(gate.top_k, gate.norm_topk_prob, gate.routed_scaling_factor)
+        super().__init__(stock, rule._replace(groups=gate.num_group, kept_groups=gate.topk_group))
         self.shared_experts = MLP(stock.shared_experts)
 
     def _shared(self, x: Tensor) -> Tensor:
@@ -136,8 +131,6 @@ class SigmoidMoE(MoE):
         shared = self.shared_experts.make_step(fused)
         return lambda x: shared(x)[0]
 
-    def _bias(self, logits: Tensor) -> Tensor:
-        gate, bias = self.gate, self.gate.e_score_correction_bias
-        if gate.topk_group == gate.num_group:
-            return bias
-        return group_bias(logits, bias, gate.num_group, gate.topk_group)
+    @property
+    def _bias(self) -> Tensor:
+        return self.gate.e_score_correction_bias

@@ -170,7 +170,7 @@ def test_a_refreshed_step_follows_every_weight(config):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run the kernels for real")
 @pytest.mark.parametrize("config", [QWEN35_MOE, LING], ids=["qwen3_5_moe", "ling"])
 def test_decoding_matches_the_stock_model_through_the_triton_kernels(config, monkeypatch):
-    kernels = "kda_step gqa_heads gqa_step mla_step rotation group_bias experts_step dense_swiglu add_norm"
+    kernels = "kda_step gqa_heads gqa_step mla_step rotation experts_step dense_swiglu add_norm"
     for kernel in [*kernels.split(), "drawing"]:
         monkeypatch.setattr(f"rlmath.kernels.{kernel}.use_triton", lambda device: True)
     policy = policy_of(config | {"num_hidden_layers": 2, "layer_types": config["layer_types"][:2]})
