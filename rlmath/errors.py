@@ -25,4 +25,7 @@ def printable(text: str) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()
-    return lines[0] if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    # A colon leaves the cause to the next line.
+    return " ".join(line.strip() for line in lines[: 1 + lines[0].endswith(":")])

@@ -21,13 +21,15 @@ _BYTE_CHAT_TEMPLATE = (
 )
 
 
-def load_tokenizer(path: str, revision: str | None = None) -> PreTrainedTokenizerBase:
+def load_tokenizer(
+    path: str, revision: str | None = None, config: PreTrainedConfig | None = None
+) -> PreTrainedTokenizerBase:
+    """Without the model's `config`, Transformers reads that too."""
     # Transformers finds this file by listing the repository, which it cannot do without the hub.
     cached = is_hub_id(path) and try_to_load_from_cache(path, "tiktoken.model", revision=revision)
     options: dict[str, object] = {"vocab_file": cached} if isinstance(cached, str) else {}
     # For some architectures Transformers overrules the saved class, which in our own folders is right.
-    if Path(path, "rlmath.json").is_file():
-        options["config"] = PreTrainedConfig()
+    options["config"] = PreTrainedConfig() if Path(path, "rlmath.json").is_file() else config
     tokenizer = AutoTokenizer.from_pretrained(path, revision=revision, trust_remote_code=False, **options)
     # A saved copy would otherwise point at code that is not saved with it.
     tokenizer.init_kwargs.pop("auto_map", None)

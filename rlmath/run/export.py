@@ -1,6 +1,7 @@
 """`rlmath export`: a checkpoint as one merged model, which is read and written a part at a time."""
 
 import gc
+import json
 from pathlib import Path
 
 import torch
@@ -34,7 +35,7 @@ def export(checkpoint: str, folder: Path, int4: bool = False) -> str:
     if int4 and source.experts != INT4_EXPERTS:
         source = source.with_experts("int4")
         caveat = " That leaves out rounding the experts to 4 bits, which was done first."
-    if layout := source.family and source.family.layout:
+    if layout := source.layout:
         # It refuses a model that the layout cannot describe.
         layout.config(source.config.get_text_config())
     # The dtype that the weights were stored in, so that they are rounded once at most.
@@ -52,6 +53,7 @@ def export(checkpoint: str, folder: Path, int4: bool = False) -> str:
             write_released(merged, layout, partial, int4, policy.untrained)
         else:
             merged.save_pretrained(partial, max_shard_size=SHARD_BYTES)
+        _add_older_rotary_keys(partial / "config.json")
         if policy.untrained:
             policy.untrained.copy_processors(partial)
         export_tokenizer(source.tokenizer, partial)
@@ -69,6 +71,17 @@ def export(checkpoint: str, folder: Path, int4: bool = False) -> str:
         f"Merging and rounding moved log-probs by {error.mean():.2g} on average and {error.max():.2g} "
         f"at most, over {len(error)} tokens of answers to sums.{caveat}\nThe model is in {folder}"
     )
+
+
+def _add_older_rotary_keys(file: Path) -> None:
+    """Transformers 4, which converters pin, would ignore `rope_parameters` and use its defaults."""
+    settings = json.loads(file.read_bytes())
+    scaling = dict(settings.get("rope_parameters") or {})
+    if "rope_theta" in scaling:
+        settings["rope_theta"] = scaling.pop("rope_theta")
+        if scaling.get("rope_type", "default") != "default":
+            settings["rope_scaling"] = scaling
+        file.write_text(json.dumps(settings, indent=2, sort_keys=True))
 
 
 def _choose_device(source: ModelSource, dtype: torch.dtype) -> torch.device:

@@ -18,11 +18,22 @@ _RENAMED = {
     "forget_gate.": "",
     "e_score_correction_bias": "expert_bias",
 }
+# The makers' switches that Transformers ignores, with the values that it computes, as we do.
+_FIXED = {
+    "rope_interleave": True,
+    "use_mla_nope": False,
+    "score_function": "sigmoid",
+    "scoring_func": "sigmoid",
+    "use_nGPT": False,
+    "value_norm": False,
+    "up_proj_norm": False,
+    "scale_router_input": False,
+}
 
 
 class LingLayout(ReleaseLayout):
     splits_convolution = has_untrained_parts = True
-    stored_in_fp32 = ("A_log", "dt_bias", "conv1d.weight", ".gate.weight", "expert_bias", "correction_bias")
+    stored_in_fp32 = ("A_log", "dt_bias", "expert_bias")
 
     def name(self, name: str, config: PreTrainedConfig) -> str:
         if ".o_proj." in name and config.layer_types[int(name.split(".")[2])] == "full_attention":
@@ -45,7 +56,7 @@ class LingLayout(ReleaseLayout):
 
 class Ling(Family):
     title, model_types, layout, has_experts = "Ling 3.0", ("bailing_hybrid",), LingLayout(), True
-    fp32_weights = LingLayout.stored_in_fp32
+    fp32_weights = (*LingLayout.stored_in_fp32, "conv1d.weight", ".gate.weight", "correction_bias")
 
     def build_layer(self, body: Any, index: int) -> tuple[KDA | MLA, MLP | MoE]:
         stock, config, place = body.layers[index], body.config, cache_index(body.config, index)
@@ -57,6 +68,12 @@ class Ling(Family):
 
     def default_settings(self, settings: dict[str, Any]) -> dict[str, Any]:
         return {"num_key_value_heads": None}
+
+    def config_rules(self, config: PreTrainedConfig) -> dict[str, bool]:
+        return super().config_rules(config) | {
+            f"{key} must be {str(value).lower()}": getattr(config, key, None) in (None, value)
+            for key, value in _FIXED.items()
+        }
 
     def unimplemented(self, config: PreTrainedConfig) -> dict[str, bool]:
         return super().unimplemented(config) | {

@@ -1,6 +1,6 @@
 """Llama, Qwen2 and Qwen3: plain attention, which differs among them only in its biases and norms."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
@@ -12,6 +12,7 @@ from rlmath.model.layers.rotary import Rotary
 
 class Llama(Family):
     title, model_types = "Llama or Qwen", ("llama", "qwen2", "qwen3")
+    extra_keys: ClassVar = {"rope_theta": ["rope_parameters"], "rope_scaling": ["rope_parameters"]}
 
     def build_layer(self, body: Any, index: int) -> tuple[GQA, MLP]:
         stock = body.layers[index]

@@ -1,7 +1,7 @@
 """Qwen3.5's text model: three Gated DeltaNet layers to one of gated attention, dense or with experts."""
 
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig
 
@@ -28,6 +28,7 @@ class Qwen35Layout(ReleaseLayout):
 class Qwen35(Family):
     title, model_types, layout = "Qwen3.5", ("qwen3_5", "qwen3_5_text"), Qwen35Layout()
     fp32_weights = Qwen35Layout.stored_in_fp32
+    extra_keys: ClassVar = {"full_attention_interval": ["layer_types"]}
     extra_lora_targets = ("in_proj_qkv", "out_proj")
 
     def build_layer(self, body: Any, index: int) -> tuple[GDN | GQA, MLP | MoE]:

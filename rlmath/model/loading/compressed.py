@@ -1,5 +1,7 @@
 """compressed-tensors' `pack-quantized` layout, in which 4-bit checkpoints are published and served."""
 
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,12 +14,17 @@ from rlmath.kernels.int4 import GROUP
 PACKED, SCALE, SHAPE = "_packed", "_scale", "_shape"
 _METHOD = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
 _WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP}
-QUANTIZATION_CONFIG = _METHOD | {
-    "quantization_status": "compressed",
-    "config_groups": {"group_0": {"targets": ["Linear"], "weights": _WEIGHTS}},
-    # All but the routed experts, under whichever names a server gives the layers.
-    "ignore": [r"re:^(?!.*\.experts\b).*"],
-}
+
+
+def quantization_config(unpacked: Iterable[str] = ()) -> dict[str, Any]:
+    """Says that the routed experts are packed, but for any among the tensors named in `unpacked`."""
+    layers = sorted({name.partition(".mlp.")[0] for name in unpacked if ".mlp.experts." in name})
+    return _METHOD | {
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": _WEIGHTS}},
+        # The first is all but the routed experts, under whichever names a server gives the layers.
+        "ignore": [r"re:^(?!.*\.experts\b).*", *(rf"re:.*{re.escape(layer)}\..*" for layer in layers)],
+    }
 
 
 def check_scheme(settings: Any, path: str) -> None:

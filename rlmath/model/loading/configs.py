@@ -1,9 +1,9 @@
-"""Builds a model config from a recipe, and checks that our layers can run it."""
+"""Builds a model config from a recipe or a checkpoint, and checks that our layers can run it."""
 
 import dataclasses
 import functools
 import logging
-from typing import Any
+from typing import Any, get_args
 
 from huggingface_hub.errors import StrictDataclassError
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -42,9 +42,32 @@ def build_config(settings: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -
     }
     defaults = family.default_settings(settings) if family else {}
     try:
-        return config_class(**(from_tokenizer | defaults | settings))
+        return config_class(**with_floats(from_tokenizer | defaults | settings, config_class))
     except (StrictDataclassError, ValueError, TypeError, IndexError, ArithmeticError) as error:
         raise UserError(f"model.config: {' '.join(str(error).split())}") from error
+
+
+def family_config(path: str, revision: str | None) -> PreTrainedConfig | None:
+    """None for a checkpoint of no family, which Transformers reads by itself."""
+    settings, _ = PreTrainedConfig.get_config_dict(path, revision=revision)
+    if not family_named(settings.get("model_type")):
+        return None
+    config_class = CONFIG_MAPPING[settings["model_type"]]
+    return config_class.from_dict(with_floats(settings, config_class), name_or_path=path)
+
+
+def with_floats(settings: dict[str, Any], config_class: Any) -> dict[str, Any]:
+    """Transformers refuses a whole number for a float, and Ling's makers write one."""
+    settings = dict(settings)
+    for field in dataclasses.fields(config_class):
+        kinds, value = get_args(field.type) or (field.type,), settings.get(field.name)
+        if type(value) is int and float in kinds and int not in kinds:
+            settings[field.name] = float(value)
+        elif isinstance(value, dict) and dataclasses.is_dataclass(
+            inner := config_class.sub_configs.get(field.name)
+        ):
+            settings[field.name] = with_floats(value, inner)
+    return settings
 
 
 def check_config(config: PreTrainedConfig) -> None:

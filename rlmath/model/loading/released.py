@@ -106,12 +106,13 @@ def write_released(
 ) -> None:
     """Only one shard at a time is copied to the host. Experts are widened, unless their 4 bits are kept."""
     config = untrained.config if untrained else layout.config(model.config)
+    config = config | {"architectures": config.get("architectures") or [type(model).__name__]}
+    others = untrained.widened() if untrained else {}
     if keep_int4:
-        config = config | {"quantization_config": compressed.QUANTIZATION_CONFIG}
+        config["quantization_config"] = compressed.quantization_config(unpacked=others)
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True))
     model.generation_config.save_pretrained(folder)
-    others = untrained.tensors if untrained else {}
-    shapes = dict(_shapes(model, layout, keep_int4)) | others
+    shapes = dict(_shapes(model, layout, keep_int4, config)) | others
     plan = split_torch_state_dict_into_shards(shapes, max_shard_size=SHARD_BYTES)
     shards: dict[str, dict[str, Tensor]] = {file: {} for file in plan.filename_to_tensors}
     for name, tensor in chain(_values(model, layout, keep_int4), others.items()):
@@ -138,7 +139,9 @@ def _split(
     return list(layout.parts(name, whole.detach(), model.config))
 
 
-def _shapes(model: PreTrainedModel, layout: ReleaseLayout, keep_int4: bool) -> Iterator[tuple[str, Tensor]]:
+def _shapes(
+    model: PreTrainedModel, layout: ReleaseLayout, keep_int4: bool, settings: dict[str, Any]
+) -> Iterator[tuple[str, Tensor]]:
     empty = partial(torch.empty, device="meta")
     for name, tensor, experts in _stored_tensors(model):
         whole = empty(stack_shape(experts, name.rpartition(".")[2]) if experts else tensor.shape)
@@ -149,7 +152,7 @@ def _shapes(model: PreTrainedModel, layout: ReleaseLayout, keep_int4: bool) -> I
                 yield part + SCALE, empty(outputs, inputs // GROUP, dtype=torch.bfloat16)
                 yield part + SHAPE, empty(2, dtype=torch.int64)
             else:
-                yield part, empty(like.shape, dtype=layout.dtype(part))
+                yield part, empty(like.shape, dtype=layout.dtype(part, settings))
 
 
 def _values(model: PreTrainedModel, layout: ReleaseLayout, keep_int4: bool) -> Iterator[tuple[str, Tensor]]:

@@ -14,8 +14,9 @@ from rlmath.errors import UserError
 from rlmath.model.experts import FORMATS, INT4_EXPERTS, UNPACKED
 from rlmath.model.experts.format import ExpertFormat
 from rlmath.model.families import FAMILIES, Family, family_named, family_of
+from rlmath.model.families.layout import ReleaseLayout
 from rlmath.model.loading.compressed import check_scheme
-from rlmath.model.loading.configs import build_config, check_config
+from rlmath.model.loading.configs import build_config, check_config, family_config
 from rlmath.model.loading.manifest import Base, Manifest
 from rlmath.prompting.chat import end_of_turn_id
 from rlmath.prompting.format import DEFAULT_FORMAT, PromptFormat
@@ -46,6 +47,12 @@ class ModelSource:
     @property
     def family(self) -> Family | None:
         return family_of(self.config)
+
+    @property
+    def layout(self) -> ReleaseLayout | None:
+        """Its makers', also where it samples through `generate()`, unless Transformers has it quantized."""
+        family = family_named(self.config.model_type)
+        return family.layout if family and not getattr(self.config, "quantization_config", None) else None
 
     @property
     def context_length(self) -> int | None:
@@ -216,7 +223,10 @@ def _read_config(path: str, revision: str | None) -> tuple[PreTrainedConfig, str
     with reading("config", path):
         file = _require(path, "config.json", revision)
         revision = None if Path(path).is_dir() else Path(file).parent.name
-        return AutoConfig.from_pretrained(path, revision=revision, trust_remote_code=False), revision
+        config = family_config(path, revision)
+        return config or AutoConfig.from_pretrained(
+            path, revision=revision, trust_remote_code=False
+        ), revision
 
 
 def _read_tokenizer(path: str, revision: str | None) -> PreTrainedTokenizerBase:
@@ -225,7 +235,8 @@ def _read_tokenizer(path: str, revision: str | None) -> PreTrainedTokenizerBase:
         # Without its files, Transformers builds an empty tokenizer and says nothing.
         if not Path(path, "tokenizer.json").is_file():
             _require(path, "tokenizer_config.json", revision)
-        tokenizer = load_tokenizer(path, revision)
+        config = family_config(path, revision) if find_file(path, "config.json", revision) else None
+        tokenizer = load_tokenizer(path, revision, config)
     for family in FAMILIES:
         family.repair_tokenizer(tokenizer)
     return tokenizer

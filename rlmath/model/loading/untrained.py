@@ -15,6 +15,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers.utils import cached_file
 
+from rlmath.kernels.int4 import from_levels
+from rlmath.model.loading.compressed import PACKED, SCALE, SHAPE, levels_from_words
+from rlmath.model.loading.configs import with_floats
 from rlmath.model.loading.source import ModelSource, find_file, reading
 
 FILE_NAME = "untrained.safetensors"
@@ -33,6 +36,16 @@ class Untrained:
         save_file(self.tensors, folder / FILE_NAME, {"config": json.dumps(self.config)})
         self.copy_processors(folder)
 
+    def widened(self) -> dict[str, Tensor]:
+        """The tensors, with those that a 4-bit checkpoint packed in bf16."""
+        tensors = dict(self.tensors)
+        for name in [name.removesuffix(PACKED) for name in tensors if name.endswith(f".weight{PACKED}")]:
+            tensors[name] = from_levels(
+                levels_from_words(tensors.pop(name + PACKED)), tensors.pop(name + SCALE)
+            )
+            tensors.pop(name + SHAPE, None)
+        return tensors
+
     def copy_processors(self, folder: Path) -> None:
         for file in self.processors:
             shutil.copyfile(file, folder / Path(file).name)
@@ -40,7 +53,7 @@ class Untrained:
 
 def untrained_parts(source: ModelSource) -> Untrained | None:
     """None for a model that did not start from a checkpoint in its makers' layout."""
-    layout, config = source.family and source.family.layout, source.config.get_text_config()
+    layout, config = source.layout, source.config.get_text_config()
     if not (layout and layout.has_untrained_parts and source.weights):
         return None
     with reading("weights", source.weights):
@@ -60,7 +73,7 @@ def untrained_parts(source: ModelSource) -> Untrained | None:
                 tensors |= {
                     name: file.get_tensor(name) for name in names if layout.is_untrained(name, config)
                 }
-        original = json.loads(settings.read_bytes())
+        original = with_floats(json.loads(settings.read_bytes()), type(source.config))
     # Neither the code nor the packing comes along.
     kept = {key: value for key, value in original.items() if key not in ("auto_map", "quantization_config")}
     return Untrained(kept, tensors, processors) if is_released else None

@@ -48,7 +48,7 @@ def stored_dtype(source: ModelSource) -> torch.dtype:
         return torch.float32
     family, kinds = source.family, set()
     # `materialize` reads these again, as they are.
-    read_again = family.fp32_weights if family and family.layout else ()
+    read_again = family.fp32_weights if family else ()
     with reading("weights", weights):
         index = find_file(weights, "model.safetensors.index.json", source.revision)
         names = (
@@ -97,7 +97,7 @@ def materialize(
         )
     missing = set(report["missing_keys"])
     folder = Path(cached_file(source.weights, "config.json", revision=source.revision)).parent
-    if (family := source.family) and family.layout and (experts or any(folder.glob("model*.safetensors"))):
+    if (family := source.family) and (experts or any(folder.glob("model*.safetensors"))):
         with reading("weights", source.weights):
             read = tensors_in(folder, family.layout, config, device)
             for name, parameter in model.named_parameters():
