@@ -16,7 +16,7 @@ from rlmath.errors import UserError
 from rlmath.prompting.tokenizer import byte_tokenizer
 from rlmath.trl import rollout_func
 from tests.helpers import TINY_KIMI, TINY_MISTRAL, Example, make_policy, stock_logprobs
-from tests.model.families.configs import LLAMA, QWEN35
+from tests.model.families.configs import FAMILIES, LLAMA, QWEN35
 from tests.model.families.test_layouts import write_release
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the tolerances are those of fp32")
@@ -53,6 +53,13 @@ def test_the_engine_samples_the_stock_model_from_each_form_of_prompt(policy):
     for completion in completions:
         assert completion.truncated == (completion.token_ids[-1] not in policy.source.stop_ids)
         assert completion.text == engine.tokenizer.decode(completion.token_ids, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("policy", FAMILIES.values(), ids=FAMILIES, indirect=True)
+def test_the_engine_samples_each_family(policy):
+    (completions,) = Engine("model").generate([[5, 6, 7]], samples=2, max_new_tokens=4, seed=0)
+    expected = stock_logprobs(policy.stock, [Example([5, 6, 7], c.token_ids) for c in completions])
+    assert [p for c in completions for p in c.logprobs] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_only_a_seed_makes_the_engine_repeat_itself(policy):
@@ -94,11 +101,11 @@ def make_trainer(rollout, prompts=("1+2=", "30+4="), lora=None, processor=None, 
         (SMALL_KIMI, [CHAT, [{"role": "user", "content": "30+4="}]], None),
         (SMALL_KIMI, ["1+2=", "30+4="], LoraConfig(target_modules=["q_proj", "kv_b_proj"], lora_dropout=0.5)),
         (TINY_MISTRAL, ["1+2=", "30+4="], None),
-        (QWEN35, ["1+2=", "30+4="], None),
         (LLAMA, ["1+2=", "30+4="], LoraConfig(target_modules=["q_proj", "v_proj"], use_dora=True)),
         (QWEN35, ["1+2=", "30+4="], LoraConfig(target_modules=["q_proj"], modules_to_save=["q_norm"])),
+        *((config, ["1+2=", "30+4="], None) for config in FAMILIES.values()),
     ],
-    ids=["kimi", "kimi-lora", "mistral", "qwen3_5", "llama-dora", "qwen3_5-norms"],
+    ids=["kimi", "kimi-lora", "mistral", "llama-dora", "qwen3_5-norms", *FAMILIES],
     indirect=["policy"],
 )
 def test_trl_gets_one_sample_a_prompt_from_its_current_weights(policy, prompts, lora):

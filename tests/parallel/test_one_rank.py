@@ -20,6 +20,7 @@ from rlmath.recipe.schema import LoraSpec, ModelSpec
 from rlmath.rollout.interface import Request, SamplingParams
 from rlmath.rollout.sampler import Sampler
 from tests.helpers import CPU, TINY_KIMI, WIDE_KIMI, move_adapter, random_examples, random_tokens, release
+from tests.model.families.configs import FAMILIES
 
 
 @pytest.fixture
@@ -65,6 +66,18 @@ def test_the_collectives_are_in_the_graph_and_change_no_result(experts, device, 
         # In each of three layers. On a GPU, a size's first step runs and is captured, and the rest replay it.
         expected = [False] * 3 + [True] * 3 if device.type == "cuda" else [False] * 3 * 6
         assert [captured for each, rows, captured in calls if (each, rows) == (collective, 4)] == expected
+
+
+@pytest.mark.parametrize("config", FAMILIES.values(), ids=FAMILIES)
+def test_each_family_samples_and_learns_alike_when_it_is_sharded(config, device, group):
+    results = []
+    for load in (load_policy, load_sharded_policy):
+        policy = load(resolve_model(ModelSpec(config=config)), None, torch.float32, device)
+        (rollouts,) = Sampler(policy).sample([Request([5, 6, 7], 2, (0,))], SamplingParams(4))
+        policy.network(Batch.pack(rollouts, device)).logprobs.sum().backward()
+        gradients = {name: local(p.grad) for name, p in policy.network.named_parameters()}
+        results.append(([rollout.logprobs for rollout in rollouts], gradients))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
 def test_the_peers_connect_as_the_model_loads_and_meet_on_the_host(device, monkeypatch):

@@ -67,3 +67,4 @@ FAMILIES = {
     "ling": LING,
     "ling-unbounded": LING | {"kda_safe_gate": False, "q_lora_rank": None},
 }
+WITH_EXPERTS = {name: config for name, config in FAMILIES.items() if "num_experts" in config}

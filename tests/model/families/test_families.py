@@ -9,16 +9,19 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from rlmath.model.batch import Batch
 from rlmath.model.cache import Cache, Rows
 from rlmath.model.decoder import Decoder
+from rlmath.model.experts import matrices, routed_experts
+from rlmath.model.experts.format import STACKS
 from rlmath.model.families import FAMILIES as REGISTERED
 from rlmath.model.families import family_of
 from rlmath.model.layers.projection import Projection
 from rlmath.model.loading.configs import announce_generate
 from rlmath.model.loading.source import resolve_model
-from rlmath.model.policy import checked_skeleton
+from rlmath.model.policy import checked_skeleton, load_policy
 from rlmath.planning.cards import CARDS
 from rlmath.planning.plan import make_plan
 from rlmath.recipe.schema import LoraSpec, ModelSpec
@@ -27,6 +30,7 @@ from rlmath.rollout.runner import Decoding
 from rlmath.rollout.sampler import Sampler
 from rlmath.train import train
 from tests.helpers import (
+    CPU,
     gradient_errors,
     make_policy,
     move_adapter,
@@ -36,7 +40,7 @@ from tests.helpers import (
     random_tokens,
     stock_logprobs,
 )
-from tests.model.families.configs import FAMILIES, LING, LLAMA, QWEN35, QWEN35_MOE
+from tests.model.families.configs import FAMILIES, LING, LLAMA, QWEN35, QWEN35_MOE, WITH_EXPERTS
 from tests.runs import LORA, PPO, STREAMING, metrics, weights, write_recipe
 
 EXAMPLES = random_examples((1, 1), (5, 70), (9, 3))
@@ -100,6 +104,34 @@ def test_the_learner_and_the_engine_match_the_stock_model(config, is_lora, devic
     logprobs.sum().backward()
     expected.sum().backward()
     assert (logprobs.cpu() - expected).abs().max() < 1e-4
+    assert {name: e for name, e in gradient_errors(policy, stock).items() if not e < 1e-3} == {}
+
+
+@pytest.mark.parametrize("config", WITH_EXPERTS.values(), ids=WITH_EXPERTS)
+def test_the_learner_replays_the_engine_s_experts_though_the_router_now_prefers_others(config):
+    policy = policy_of(config)
+    (rollout,) = sample(policy, [Request(random_tokens(6, 0), 1, (0,))])
+    for layer in policy.network.model.layers:
+        if layer.is_sparse:
+            layer.mlp.gate.weight.data.neg_()
+    stock, recorded = oracle(policy), iter(torch.from_numpy(rollout.experts).long().unbind(1))
+    with torch.no_grad():
+        free = stock_logprobs(stock, [rollout])
+
+    class Steered(TorchFunctionMode):
+        """Only the stock routers' last choice, that of the experts, is replaced."""
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.topk and args[0].shape[-1] == stock.config.num_experts:
+                return args[0].gather(1, chosen := next(recorded)), chosen
+            return function(*args, **kwargs or {})
+
+    with Steered():
+        expected = stock_logprobs(stock, [rollout])
+    replayed = policy.network(Batch.pack([rollout], CPU)).logprobs
+    replayed.sum().backward()
+    expected.sum().backward()
+    assert (replayed - expected).abs().max() < 1e-4 < 1e-2 < (free - expected).abs().max()
     assert {name: e for name, e in gradient_errors(policy, stock).items() if not e < 1e-3} == {}
 
 
@@ -179,6 +211,48 @@ def test_decoding_matches_the_stock_model_through_the_triton_kernels(config, mon
     )
 
 
+@pytest.mark.parametrize("config", WITH_EXPERTS.values(), ids=WITH_EXPERTS)
+@pytest.mark.parametrize("experts", ["fp8", "int4"])
+def test_packed_experts_compute_as_the_stock_model_with_their_rounded_weights(config, experts):
+    whole, packed = (
+        load_policy(
+            resolve_model(ModelSpec(config=config, experts=name)), LoraSpec(rank=2), torch.float32, CPU
+        )
+        for name in ("bf16", experts)
+    )
+    for policy in (whole, packed):
+        move_adapter(policy)
+    for name, module in routed_experts(packed.stock).items():
+        for stack, stored in zip(STACKS, matrices(module), strict=True):
+            whole.stock.get_parameter(f"{name}.{stack}").data = stored.widened(torch.float32)
+    assert sampling_errors(sample(packed, REQUESTS[2:]), whole.stock).max() < 1e-4
+    packed.network(Batch.pack(EXAMPLES, CPU)).logprobs.sum().backward()
+    stock_logprobs(whole.stock, EXAMPLES).sum().backward()
+    assert {name: e for name, e in gradient_errors(packed, whole.stock).items() if not e < 1e-3} == {}
+
+
+@pytest.mark.parametrize(
+    ("config", "published", "read", "expected"),
+    [
+        (
+            FAMILIES["qwen2"],
+            {"rope_theta": 500},
+            "rope_parameters",
+            {"rope_theta": 500, "rope_type": "default"},
+        ),
+        (LING, {"kda_lower_bound": -4}, "kda_lower_bound", -4.0),
+        (
+            {key: value for key, value in QWEN35.items() if key != "layer_types"},
+            {"full_attention_interval": 3},
+            "layer_types",
+            ["linear_attention", "linear_attention", "full_attention"],
+        ),
+    ],
+)
+def test_a_recipe_may_spell_a_config_as_its_makers_do(config, published, read, expected):
+    assert getattr(resolve_model(ModelSpec(config=config | published)).config, read) == expected
+
+
 @every_family
 def test_default_lora_targets_reach_every_mixer(config):
     layers = skeleton_of(config, LoraSpec()).model.layers
@@ -212,8 +286,11 @@ def test_an_option_that_is_not_implemented_goes_to_generate_with_a_notice(config
 
 @pytest.mark.parametrize(
     ("config", "overrides"),
-    [(LLAMA, PPO), (QWEN35_MOE, [*PPO, LORA, "model.experts=int4"]), (LING, [LORA, "model.experts=fp8"])],
-    ids=["llama-ppo", "qwen3_5_moe-ppo-int4", "ling-fp8"],
+    [
+        *(pytest.param(config, PPO, id=f"{name}-ppo") for name, config in FAMILIES.items()),
+        pytest.param(QWEN35_MOE, [*PPO, LORA, "model.experts=int4"], id="qwen3_5_moe-lora-ppo-int4"),
+        pytest.param(LING, [LORA, "model.experts=fp8"], id="ling-lora-fp8"),
+    ],
 )
 def test_a_streaming_run_is_planned_trains_and_resumes_to_the_same_bits(
     config, overrides, tmp_path, monkeypatch
