@@ -1,5 +1,5 @@
 # LoRA on Ling 3.0 Tiny, a 7.9B hybrid of KDA and MLA like Kimi Linear, for one 24 GB card such as an RTX 4090.
-# It is sized with `rlmath plan`, and has not been run on a GPU. kimi-linear-48b-lora explains the shared settings.
+# Its settings ran on an H200 held to 22 GiB, with random weights. kimi-linear-48b-lora explains the shared ones.
 steps: 300
 
 model:

@@ -1,6 +1,6 @@
 """How long sampling and learning take: from the bytes that each moves, and its arithmetic.
 
-The constants are fitted to the benchmarks of the 48B shape on an H200 and an H100.
+The constants are fitted to the benchmarks on an H200 and an H100: of the 48B shape, and one of Qwen3-4B's.
 """
 
 import heapq
@@ -18,6 +18,8 @@ SHARE_OF_BANDWIDTH = 0.89
 LAUNCH_SECONDS_A_LAYER = 90e-6
 # A pass on an H200 reaches this share of its arithmetic. Of that time, the second share is bound by memory.
 SHARE_OF_ARITHMETIC, SHARE_BOUND_BY_MEMORY = 0.325, 0.25
+# With no routed experts to gather tokens for, nearly all of a pass is large products.
+DENSE_SHARE_OF_ARITHMETIC = 0.5
 # Deviations of the log of a length, fitted to Qwen3-8B's answers to 90 contest problems.
 BETWEEN_PROBLEMS, WITHIN_A_PROBLEM = 0.6, 0.3
 _POINTS_IN_TIME = 100
@@ -61,7 +63,8 @@ class Pace:
         fitted = CARDS["h200"]
         slower = (1 - SHARE_BOUND_BY_MEMORY) * fitted.teraflops / card.teraflops
         slower += SHARE_BOUND_BY_MEMORY * fitted.terabytes_per_second / card.terabytes_per_second
-        self.flops = SHARE_OF_ARITHMETIC * fitted.teraflops * 1e12 / slower
+        share = SHARE_OF_ARITHMETIC if gates else DENSE_SHARE_OF_ARITHMETIC
+        self.flops = share * fitted.teraflops * 1e12 / slower
         self.token_flops = 2 * (dense + self.active * shapes.routed)
         mixers = [layer.mixer for layer in network.model.layers]
         self.pair_flops = sum(

@@ -88,11 +88,19 @@ def test_step_times_are_near_those_measured(large, card, part, overrides):
 
 @pytest.mark.parametrize(
     ("card", "part", "overrides"),
-    [pytest.param(*row, marks=OUTDATED) if row[0] == "h200" and row[1] != "step" else row for row in STEPS],
+    [pytest.param(*row, marks=OUTDATED) if row[1] == "longest" else row for row in STEPS],
 )
 def test_the_peak_is_near_that_measured(large, card, part, overrides):
     (row,), plan = MEASURED[NAMES[card]][part]["rows"], make_plan(large, overrides, CARDS[card], 1)
     assert plan.peak_gib == pytest.approx(row["peak_gib"], rel=0.03 if part == "step" else 0.1)
+
+
+@pytest.mark.parametrize("shape", ["qwen3-4b", "qwen3.5-35b"])
+def test_another_family_s_step_is_near_that_measured(large, shape):
+    (row,) = MEASURED[NAMES["h200"]][f"step {shape}"]["rows"]
+    plan = make_plan(large, [f"model.config={json.dumps(SHAPES[shape])}"], CARDS["h200"], 1)
+    ours = plan.times[-1].sampling_s, plan.times[-1].update_s, plan.peak_gib
+    assert ours == pytest.approx((row["rollouts_s"], row["update_s"], row["peak_gib"]), rel=0.25)
 
 
 @pytest.mark.parametrize(

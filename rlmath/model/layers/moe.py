@@ -28,8 +28,9 @@ class MLP(nn.Module):
 
     @property
     def activations(self) -> Activations:
-        inner = len(self.gate_proj.weight)
-        return Activations(widest=inner, kept=8 * inner)
+        """It keeps both inputs of the activation, and its output too if anything in `down_proj` learns."""
+        inner, learns = len(self.gate_proj.weight), any(p.requires_grad for p in self.down_proj.parameters())
+        return Activations(widest=inner, kept=(4 + 2 * learns) * inner)
 
     def forward(self, x: Tensor, replayed: None = None) -> tuple[Tensor, None]:
         gate, up = project_each(x, [self.gate_proj], [self.up_proj])
@@ -56,7 +57,8 @@ class MoE(nn.Module):
         down, active = self.experts.down_proj, self.gate.top_k
         _, hidden, inner = stack_shape(self.experts, "down_proj")
         pair = 4 * inner + down.requires_grad * 2 * (inner + hidden)
-        shared = sum(child.activations.kept for child in self.children() if isinstance(child, MLP))
+        # Loosely, since a gate on the shared expert keeps its output too.
+        shared = sum(8 * child.activations.widest for child in self.children() if isinstance(child, MLP))
         return Activations(widest=active * hidden, kept=active * pair + shared)
 
     def forward(self, x: Tensor, replayed: Tensor | None) -> tuple[Tensor, Tensor]:

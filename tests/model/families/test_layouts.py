@@ -13,9 +13,11 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from benchmarks.shapes import SHAPES
 from rlmath.errors import UserError
 from rlmath.model.batch import Batch
 from rlmath.model.loading.source import resolve_model
+from rlmath.model.loading.weights import skeleton
 from rlmath.model.policy import load_policy
 from rlmath.prompting.tokenizer import byte_tokenizer
 from rlmath.recipe.schema import LoraSpec, ModelSpec
@@ -132,6 +134,16 @@ def test_a_model_from_a_config_exports_for_stock_transformers(config):
     export("model", Path("exported"))
     loaded = AutoModelForCausalLM.from_pretrained("exported", dtype=torch.float32)
     assert torch.equal(stock_logprobs(loaded, EXAMPLES), stock_logprobs(policy.stock, EXAMPLES))
+
+
+def test_ling_tiny_s_shape_has_the_tensors_of_its_release():
+    """Their count, and which are in fp32, are as MLLM's validator of that checkpoint has them."""
+    source = resolve_model(ModelSpec(config=SHAPES["ling-3.0-tiny"]))
+    wholes, layout = skeleton(source.config).state_dict().items(), source.layout
+    names = [name for whole in wholes for name, _ in layout.parts(*whole, source.config)]
+    in_fp32 = {name.split(".", 3)[3] for name in names if layout.dtype(name, {}) == torch.float32}
+    assert len(set(names)) == 9283
+    assert in_fp32 == {"attention.A_log", "attention.dt_bias", "mlp.gate.expert_bias"}
 
 
 @every_layout
