@@ -197,8 +197,9 @@ def map_policy(source: ModelSource, dtype: torch.dtype, device: torch.device) ->
     experts = (
         OnDiskLoader(source.experts, dtype, device) if source.weights and count_experts(source) else None
     )
-    # An adapter is merged in `dtype`.
-    stock = materialize(source, dtype if source.adapter else stored_dtype(source), device, experts)
+    # An adapter is merged in `dtype`, and only our own layers cast the weights that they compute with.
+    as_stored = source.family and not source.adapter
+    stock = materialize(source, stored_dtype(source) if as_stored else dtype, device, experts)
     return _make_policy(source, stock, None, dtype, train=False)
 
 

@@ -10,6 +10,7 @@ from rlmath.data.sources import load_problems
 from rlmath.errors import UserError
 from rlmath.model.batch import Batch, Demonstration
 from rlmath.model.experts import INT4_EXPERTS, routed_experts, stack_sizes
+from rlmath.model.families import family_named
 from rlmath.model.loading.manifest import Manifest
 from rlmath.model.loading.released import write_released
 from rlmath.model.loading.source import ModelSource, resolve_model
@@ -53,7 +54,8 @@ def export(checkpoint: str, folder: Path, int4: bool = False) -> str:
             write_released(merged, layout, partial, int4, policy.untrained)
         else:
             merged.save_pretrained(partial, max_shard_size=SHARD_BYTES)
-        _add_older_rotary_keys(partial / "config.json")
+        if family_named(source.config.model_type):
+            _add_older_rotary_keys(partial / "config.json")
         if policy.untrained:
             policy.untrained.copy_processors(partial)
         export_tokenizer(source.tokenizer, partial)
@@ -77,7 +79,7 @@ def _add_older_rotary_keys(file: Path) -> None:
     """Transformers 4, which converters pin, would ignore `rope_parameters` and use its defaults."""
     settings = json.loads(file.read_bytes())
     scaling = dict(settings.get("rope_parameters") or {})
-    if "rope_theta" in scaling:
+    if "rope_theta" in scaling and not settings.get("rope_scaling"):
         settings["rope_theta"] = scaling.pop("rope_theta")
         if scaling.get("rope_type", "default") != "default":
             settings["rope_scaling"] = scaling

@@ -22,7 +22,7 @@ def test_the_48b_shape_gets_the_released_names_shapes_dtypes_and_config(data_dir
         return re.sub(r"\.\d+\.", ".N.", name), tuple(shape), str(dtype).removeprefix("torch.")
 
     ours = Counter(
-        kind(name, t.shape, KimiLayout().dtype(name, {}))
+        kind(name, t.shape, KimiLayout().dtype(name))
         for whole in skeleton(config).state_dict().items()
         for name, t in KimiLayout().parts(*whole, config)
     )
@@ -52,7 +52,7 @@ def test_stock_transformers_loads_the_merged_model(config, monkeypatch):
     if config is TINY_KIMI:
         assert len(list(Path("merged").glob("*.safetensors"))) > 1
         for name, tensor in expected.state_dict().items():
-            tensor.copy_(tensor.to(KimiLayout().dtype(name, {})))
+            tensor.copy_(tensor.to(KimiLayout().dtype(name)))
     loaded = AutoModelForCausalLM.from_pretrained("merged", dtype=torch.float32)
     assert torch.equal(stock_logprobs(loaded, examples), stock_logprobs(expected, examples))
     tokenizer = json.loads(Path("merged/tokenizer_config.json").read_text())

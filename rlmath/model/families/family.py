@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from rlmath.model.families.layout import ReleaseLayout, StockLayout
+from rlmath.model.families.layout import ReleaseLayout
 from rlmath.model.layers.moe import MLP, MoE
 from rlmath.model.layers.rotary import FIXED_KINDS
 from rlmath.model.loading.compressed import other_scheme
@@ -14,8 +14,8 @@ from rlmath.model.loading.compressed import other_scheme
 class Family:
     title: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]]
-    layout: ClassVar[ReleaseLayout] = StockLayout()
-    """Of its released checkpoints."""
+    layout: ClassVar[ReleaseLayout | None] = None
+    """Of its released checkpoints, unless that is Transformers' own."""
     has_experts: ClassVar[bool] = False
     falls_back: ClassVar[bool] = True
     """Whether what our layers do not implement goes to Transformers, or is refused."""

@@ -20,11 +20,10 @@ class ReleaseLayout:
     """Whether queries, keys and values each have their own."""
     stored_in_fp32: ClassVar[tuple[str, ...]] = ()
     has_untrained_parts: ClassVar[bool] = False
-    """Whether a saved model carries its release's `config.json`, and any tensors that it did not load."""
 
     def name(self, name: str, config: PreTrainedConfig) -> str:
         """The makers' name for one of Transformers' tensors."""
-        return name
+        raise NotImplementedError
 
     def config(self, config: PreTrainedConfig) -> dict[str, Any]:
         """`config.json`, for a model that did not start from one in this layout."""
@@ -34,8 +33,7 @@ class ReleaseLayout:
         """Whether a released tensor belongs to a part that Transformers' causal LM leaves out."""
         return False
 
-    def dtype(self, name: str, settings: dict[str, Any]) -> torch.dtype:
-        """Of a tensor that is written beside the `config.json` of `settings`."""
+    def dtype(self, name: str) -> torch.dtype:
         return torch.float32 if name.endswith(self.stored_in_fp32) else torch.bfloat16
 
     def parts(self, name: str, tensor: Tensor, config: PreTrainedConfig) -> Iterator[tuple[str, Tensor]]:
@@ -52,15 +50,3 @@ class ReleaseLayout:
                     yield f"{parent}.{expert}.{matrix}.weight", part
         else:
             yield name, tensor
-
-
-class StockLayout(ReleaseLayout):
-    """Transformers' own names, in whichever dtype the checkpoint's makers chose."""
-
-    has_untrained_parts = True
-
-    def config(self, config: PreTrainedConfig) -> dict[str, Any]:
-        return config.to_diff_dict()
-
-    def dtype(self, name: str, settings: dict[str, Any]) -> torch.dtype:
-        return getattr(torch, settings.get("dtype") or settings.get("torch_dtype") or "float32")

@@ -23,6 +23,7 @@ from rlmath.model.experts.format import few_at_a_time, stack_shape
 from rlmath.model.families.layout import ReleaseLayout
 from rlmath.model.loading import compressed
 from rlmath.model.loading.compressed import PACKED, SCALE, SHAPE
+from rlmath.model.loading.source import weight_files
 from rlmath.model.loading.untrained import Untrained
 from rlmath.parallel.saving import SHARD_BYTES, write_index
 
@@ -92,7 +93,7 @@ def tensors_in(
     folder: Path, layout: ReleaseLayout, config: PreTrainedConfig, device: torch.device
 ) -> TensorReader:
     """The files stay mapped for as long as the reader lives."""
-    files = [safe_open(file, "pt") for file in folder.glob("model*.safetensors")]
+    files = [safe_open(file, "pt") for file in weight_files(folder)]
     holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
     return TensorReader(holders, layout, config, device)
 
@@ -112,7 +113,7 @@ def write_released(
         config["quantization_config"] = compressed.quantization_config(unpacked=others)
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True))
     model.generation_config.save_pretrained(folder)
-    shapes = dict(_shapes(model, layout, keep_int4, config)) | others
+    shapes = dict(_shapes(model, layout, keep_int4)) | others
     plan = split_torch_state_dict_into_shards(shapes, max_shard_size=SHARD_BYTES)
     shards: dict[str, dict[str, Tensor]] = {file: {} for file in plan.filename_to_tensors}
     for name, tensor in chain(_values(model, layout, keep_int4), others.items()):
@@ -139,9 +140,7 @@ def _split(
     return list(layout.parts(name, whole.detach(), model.config))
 
 
-def _shapes(
-    model: PreTrainedModel, layout: ReleaseLayout, keep_int4: bool, settings: dict[str, Any]
-) -> Iterator[tuple[str, Tensor]]:
+def _shapes(model: PreTrainedModel, layout: ReleaseLayout, keep_int4: bool) -> Iterator[tuple[str, Tensor]]:
     empty = partial(torch.empty, device="meta")
     for name, tensor, experts in _stored_tensors(model):
         whole = empty(stack_shape(experts, name.rpartition(".")[2]) if experts else tensor.shape)
@@ -152,7 +151,7 @@ def _shapes(
                 yield part + SCALE, empty(outputs, inputs // GROUP, dtype=torch.bfloat16)
                 yield part + SHAPE, empty(2, dtype=torch.int64)
             else:
-                yield part, empty(like.shape, dtype=layout.dtype(part, settings))
+                yield part, empty(like.shape, dtype=layout.dtype(part))
 
 
 def _values(model: PreTrainedModel, layout: ReleaseLayout, keep_int4: bool) -> Iterator[tuple[str, Tensor]]:

@@ -1,6 +1,7 @@
 """Everything about a model that can be known, and checked, before its weights load."""
 
 import dataclasses
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -197,6 +198,15 @@ def _locate(path: str) -> str:
 
 def find_file(path: str, file: str, revision: str | None) -> str | None:
     return cached_file(path, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that Transformers would read. A folder may hold other versions beside them."""
+    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if whole.is_file():
+        return [whole]
+    names = json.loads(index.read_bytes())["weight_map"].values() if index.is_file() else ()
+    return [folder / name for name in sorted(set(names))]
 
 
 def _require(path: str, file: str, revision: str | None) -> str:

@@ -4,6 +4,7 @@ Transformers' causal LM does not load them, so each saved model carries them in 
 the checkpoint's `config.json`, until an export puts them back.
 """
 
+import copy
 import json
 import shutil
 from dataclasses import dataclass
@@ -13,16 +14,18 @@ from typing import Any
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
 from rlmath.kernels.int4 import from_levels
 from rlmath.model.loading.compressed import PACKED, SCALE, SHAPE, levels_from_words
 from rlmath.model.loading.configs import with_floats
-from rlmath.model.loading.source import ModelSource, find_file, reading
+from rlmath.model.loading.source import ModelSource, find_file, reading, weight_files
 
 FILE_NAME = "untrained.safetensors"
 # A server needs them to open a model with a vision tower.
 _PROCESSORS = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+_SET_BY_SAVING = ("architectures", "dtype", "transformers_version", "_name_or_path")
 
 
 @dataclass(frozen=True)
@@ -62,11 +65,12 @@ def untrained_parts(source: ModelSource) -> Untrained | None:
         ]
         if carried := find_file(source.weights, FILE_NAME, source.revision):
             with safe_open(carried, "pt") as file:
-                return Untrained(json.loads(file.metadata()["config"]), load_file(carried), processors)
+                released = json.loads(file.metadata()["config"])
+            return Untrained(_with_edits(released, config), load_file(carried), processors)
         settings = Path(cached_file(source.weights, "config.json", revision=source.revision))
         tensors: dict[str, Tensor] = {}
         is_released = False
-        for shard in sorted(settings.parent.glob("model*.safetensors")):
+        for shard in weight_files(settings.parent):
             with safe_open(shard, "pt") as file:
                 names = file.keys()
                 is_released |= layout.name("model.embed_tokens.weight", config) in names
@@ -77,3 +81,15 @@ def untrained_parts(source: ModelSource) -> Untrained | None:
     # Neither the code nor the packing comes along.
     kept = {key: value for key, value in original.items() if key not in ("auto_map", "quantization_config")}
     return Untrained(kept, tensors, processors) if is_released else None
+
+
+def _with_edits(released: dict[str, Any], config: PreTrainedConfig) -> dict[str, Any]:
+    """With whatever has since been changed in the saved model's own `config.json`, such as its length."""
+    before = AutoConfig.for_model(**copy.deepcopy(released)).get_text_config().to_dict()
+    edits = {k: v for k, v in config.to_dict().items() if v != before.get(k) and k not in _SET_BY_SAVING}
+    edits |= {alias: edits[key] for alias, key in config.attribute_map.items() if key in edits}
+    text = released.get("text_config", released)
+    if "rope_parameters" in edits:
+        text.pop("rope_scaling", None)
+    text.update(edits)
+    return released

@@ -16,7 +16,7 @@ from rlmath.kernels.fp8 import Matrices
 from rlmath.model.experts.format import STACKS
 from rlmath.model.loading.packed_experts import ExpertLoader, without_experts
 from rlmath.model.loading.released import tensors_in
-from rlmath.model.loading.source import ModelSource, find_file, reading
+from rlmath.model.loading.source import ModelSource, find_file, reading, weight_files
 
 # Up to this size, random weights are drawn on the CPU, so that a seed means the same on every machine.
 PORTABLE_PARAMETERS = 10**9
@@ -48,7 +48,7 @@ def stored_dtype(source: ModelSource) -> torch.dtype:
         return torch.float32
     family, kinds = source.family, set()
     # `materialize` reads these again, as they are.
-    read_again = family.fp32_weights if family else ()
+    read_again = family.fp32_weights if family and family.layout else ()
     with reading("weights", weights):
         index = find_file(weights, "model.safetensors.index.json", source.revision)
         names = (
@@ -97,7 +97,7 @@ def materialize(
         )
     missing = set(report["missing_keys"])
     folder = Path(cached_file(source.weights, "config.json", revision=source.revision)).parent
-    if (family := source.family) and (experts or any(folder.glob("model*.safetensors"))):
+    if (family := source.family) and family.layout and (experts or weight_files(folder)):
         with reading("weights", source.weights):
             read = tensors_in(folder, family.layout, config, device)
             for name, parameter in model.named_parameters():

@@ -22,13 +22,26 @@ from rlmath.model.policy import load_policy
 from rlmath.prompting.tokenizer import byte_tokenizer
 from rlmath.recipe.schema import LoraSpec, ModelSpec
 from rlmath.run.export import export
-from tests.helpers import CPU, TINY_MISTRAL, make_policy, move_adapter, random_examples, stock_logprobs
-from tests.model.families.configs import FAMILIES, LING, LLAMA, QWEN35, QWEN35_MOE
+from tests.helpers import CPU, make_policy, move_adapter, random_examples, stock_logprobs
+from tests.model.families.configs import FAMILIES, LING, QWEN35, QWEN35_MOE
 
 EXAMPLES = random_examples((5, 20))
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+# Keys of Ling-3.0-tiny's config.json that Transformers would not write so. They change no result.
+LING_AS_PUBLISHED = {
+    "kda_lower_bound": -5,
+    "mtp_loss_scaling_factor": 0,
+    "partial_rotary_factor": 0.5,
+    "rope_interleave": True,
+    "use_mla_nope": False,
+    "score_function": "sigmoid",
+    "auto_map": {"AutoConfig": "configuration_bailing_moe_v3.BailingMoeV3Config"},
+}
 # tests/run/test_export.py holds Kimi Linear to its real release. The last two sample through generate().
-RELEASES = {name: config for name, config in FAMILIES.items() if name != "kimi_linear"} | {
+RELEASES = {
+    "qwen3_5": QWEN35,
+    "qwen3_5_moe": QWEN35_MOE,
+    "ling": LING,
     "ling-limits": LING | {"expert_swiglu_limit_list": [0, 0, 4]},
     "qwen3_5-widths": QWEN35 | {"linear_value_head_dim": 16},
 }
@@ -141,7 +154,7 @@ def test_ling_tiny_s_shape_has_the_tensors_of_its_release():
     source = resolve_model(ModelSpec(config=SHAPES["ling-3.0-tiny"]))
     wholes, layout = skeleton(source.config).state_dict().items(), source.layout
     names = [name for whole in wholes for name, _ in layout.parts(*whole, source.config)]
-    in_fp32 = {name.split(".", 3)[3] for name in names if layout.dtype(name, {}) == torch.float32}
+    in_fp32 = {name.split(".", 3)[3] for name in names if layout.dtype(name) == torch.float32}
     assert len(set(names)) == 9283
     assert in_fp32 == {"attention.A_log", "attention.dt_bias", "mlp.gate.expert_bias"}
 
@@ -159,21 +172,49 @@ def test_a_merged_adapter_has_the_release_s_names_and_config(config):
     assert len(changed) == sum("lora_B" in name for name, _ in policy.stock.named_parameters())
 
 
-@pytest.mark.parametrize(
-    "config", [LLAMA, TINY_MISTRAL | {"rope_parameters": {"rope_theta": 500.0}}], ids=["llama", "mistral"]
-)
-def test_an_export_has_the_rotary_keys_that_transformers_4_reads(config):
-    make_policy(config, LoraSpec(rank=2), plain=True).save(Path("adapter"))
-    export("adapter", Path("exported"))
-    settings, expected = read_config("exported"), older_rotary_keys(config["rope_parameters"])
-    assert {key: settings.get(key) for key in expected} == expected
-    assert settings["architectures"] == [f"{config['model_type'].title()}ForCausalLM"]
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize(("lora", "dtype"), [(None, torch.float32), (LoraSpec(rank=2), torch.bfloat16)])
+def test_plain_attention_exports_with_its_names_and_the_rotary_keys_of_transformers_4(family, lora, dtype):
+    released = write_release(FAMILIES[family], Path("release"))
+    load("release", lora).save(Path("saved"))
+    export("saved", Path("exported"))
+    expected = {name: tensor.to(dtype) for name, tensor in released.items()}
+    torch.testing.assert_close(load_file("exported/model.safetensors"), expected, rtol=0, atol=0)
+    for key in ("architectures", "rope_theta", "rope_scaling"):
+        assert read_config("exported").get(key) == read_config("release").get(key)
+    assert torch.equal(logprobs(load("exported")), logprobs(load("release")))
+
+
+@every_layout
+def test_an_export_follows_a_saved_model_s_edited_config(config):
+    write_release(config, Path("release"))
+    policy = load("release")
+    policy.save(Path("saved"))
+    rotation = read_config("saved")["rope_parameters"] | {"rope_type": "linear", "factor": 4.0}
+    length = "model_max_length" if "model_max_length" in read_config("saved") else "max_position_embeddings"
+    edit_config("saved", rope_parameters=rotation, **{length: 777})
+    export("saved", Path("exported"))
+    exported, settings = load("exported"), read_config("exported")
+    assert (
+        settings.get("text_config", settings)["max_position_embeddings"]
+        == exported.source.context_length
+        == 777
+    )
+    assert (logprobs(exported) - logprobs(load("saved"))).abs().max() < 1e-5
+    assert (logprobs(exported) - logprobs(policy)).abs().max() > 1e-3
+
+
+@every_layout
+def test_an_untouched_release_exports_unmoved_whatever_lies_beside_its_weights(config):
+    write_release(config, Path("release"))
+    Path("release/model_q4.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    assert "by 0 on average and 0 at most" in export("release", Path("exported"))
 
 
 @pytest.mark.parametrize(
     ("config", "edit"),
     [
-        (LING, lambda settings: {"kda_lower_bound": -5}),
+        (LING, lambda settings: LING_AS_PUBLISHED),
         (QWEN35, lambda settings: {"text_config": settings["text_config"] | {"initializer_range": 1}}),
     ],
     ids=["ling", "qwen3_5"],
@@ -199,8 +240,6 @@ def test_a_whole_number_for_a_float_loads_and_exports_for_stock_transformers(con
 )
 def test_a_ling_config_that_transformers_cannot_compute_either_is_refused_with_the_cause(change, message):
     write_release(LING, Path("release"))
-    edit_config("release", rope_interleave=True, use_mla_nope=False, score_function="sigmoid")
-    load("release")
     edit_config("release", **change)
     with pytest.raises(UserError, match=message):
         load("release")
