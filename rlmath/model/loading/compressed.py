@@ -16,7 +16,7 @@ _METHOD = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
 _WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": GROUP}
 
 
-def quantization_config(unpacked: Iterable[str] = ()) -> dict[str, Any]:
+def quantization_config(unpacked: Iterable[str]) -> dict[str, Any]:
     """Says that the routed experts are packed, but for any among the tensors named in `unpacked`."""
     layers = sorted({name.partition(".mlp.")[0] for name in unpacked if ".mlp.experts." in name})
     return _METHOD | {

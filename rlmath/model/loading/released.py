@@ -93,7 +93,7 @@ def tensors_in(
     folder: Path, layout: ReleaseLayout, config: PreTrainedConfig, device: torch.device
 ) -> TensorReader:
     """The files stay mapped for as long as the reader lives."""
-    files = [safe_open(file, "pt") for file in weight_files(folder)]
+    files = [safe_open(file, "pt") for file in weight_files(str(folder))]
     holders = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
     return TensorReader(holders, layout, config, device)
 

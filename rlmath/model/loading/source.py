@@ -200,13 +200,13 @@ def find_file(path: str, file: str, revision: str | None) -> str | None:
     return cached_file(path, file, revision=revision, _raise_exceptions_for_missing_entries=False)
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(path: str, revision: str | None = None) -> list[str]:
     """The safetensors files that Transformers would read. A folder may hold other versions beside them."""
-    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if whole.is_file():
+    if whole := find_file(path, "model.safetensors", revision):
         return [whole]
-    names = json.loads(index.read_bytes())["weight_map"].values() if index.is_file() else ()
-    return [folder / name for name in sorted(set(names))]
+    index = find_file(path, "model.safetensors.index.json", revision)
+    names = json.loads(Path(index).read_bytes())["weight_map"].values() if index else ()
+    return [file for name in sorted(set(names)) if (file := find_file(path, name, revision))]
 
 
 def _require(path: str, file: str, revision: str | None) -> str:
@@ -233,10 +233,9 @@ def _read_config(path: str, revision: str | None) -> tuple[PreTrainedConfig, str
     with reading("config", path):
         file = _require(path, "config.json", revision)
         revision = None if Path(path).is_dir() else Path(file).parent.name
-        config = family_config(path, revision)
-        return config or AutoConfig.from_pretrained(
-            path, revision=revision, trust_remote_code=False
-        ), revision
+        if config := family_config(path, revision):
+            return config, revision
+        return AutoConfig.from_pretrained(path, revision=revision, trust_remote_code=False), revision
 
 
 def _read_tokenizer(path: str, revision: str | None) -> PreTrainedTokenizerBase:

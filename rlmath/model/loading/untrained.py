@@ -70,7 +70,7 @@ def untrained_parts(source: ModelSource) -> Untrained | None:
         settings = Path(cached_file(source.weights, "config.json", revision=source.revision))
         tensors: dict[str, Tensor] = {}
         is_released = False
-        for shard in weight_files(settings.parent):
+        for shard in weight_files(str(settings.parent)):
             with safe_open(shard, "pt") as file:
                 names = file.keys()
                 is_released |= layout.name("model.embed_tokens.weight", config) in names

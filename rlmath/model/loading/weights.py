@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from rlmath.kernels.fp8 import Matrices
 from rlmath.model.experts.format import STACKS
 from rlmath.model.loading.packed_experts import ExpertLoader, without_experts
 from rlmath.model.loading.released import tensors_in
-from rlmath.model.loading.source import ModelSource, find_file, reading, weight_files
+from rlmath.model.loading.source import ModelSource, reading, weight_files
 
 # Up to this size, random weights are drawn on the CPU, so that a seed means the same on every machine.
 PORTABLE_PARAMETERS = 10**9
@@ -50,11 +49,7 @@ def stored_dtype(source: ModelSource) -> torch.dtype:
     # `materialize` reads these again, as they are.
     read_again = family.fp32_weights if family and family.layout else ()
     with reading("weights", weights):
-        index = find_file(weights, "model.safetensors.index.json", source.revision)
-        names = (
-            json.loads(Path(index).read_bytes())["weight_map"].values() if index else ["model.safetensors"]
-        )
-        for path in filter(None, (find_file(weights, name, source.revision) for name in set(names))):
+        for path in weight_files(weights, source.revision):
             with safe_open(path, "pt") as file:
                 kinds |= {
                     file.get_slice(name).get_dtype()
@@ -97,7 +92,7 @@ def materialize(
         )
     missing = set(report["missing_keys"])
     folder = Path(cached_file(source.weights, "config.json", revision=source.revision)).parent
-    if (family := source.family) and family.layout and (experts or weight_files(folder)):
+    if (family := source.family) and family.layout and (experts or weight_files(str(folder))):
         with reading("weights", source.weights):
             read = tensors_in(folder, family.layout, config, device)
             for name, parameter in model.named_parameters():
